@@ -1,0 +1,1 @@
+"""Tilery: a tensor kernel compiler in pure Python."""

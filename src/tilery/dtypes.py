@@ -1,0 +1,143 @@
+"""Element types. A `DType` is its own name as a string, and there is one instance of each."""
+
+from __future__ import annotations
+
+import difflib
+import math
+import re
+from collections.abc import Callable
+from typing import Any, ClassVar, Literal
+
+import ml_dtypes
+import numpy as np
+
+from tilery.errors import CompileError
+
+Kind = Literal["bool", "int", "uint", "float"]
+
+_ELEMENTS: dict[str, tuple[Kind, type]] = {
+    "bool": ("bool", np.bool_),
+    **{f"int{bits}": ("int", getattr(np, f"int{bits}")) for bits in (8, 16, 32, 64)},
+    **{f"uint{bits}": ("uint", getattr(np, f"uint{bits}")) for bits in (8, 16, 32, 64)},
+    "float16": ("float", np.float16),
+    "bfloat16": ("float", ml_dtypes.bfloat16),
+    "float32": ("float", np.float32),
+    "float64": ("float", np.float64),
+    "float8_e4m3fn": ("float", ml_dtypes.float8_e4m3fn),
+    "float8_e5m2": ("float", ml_dtypes.float8_e5m2),
+}
+_ALIASES = {
+    "float": "float32",
+    "half": "float16",
+    "double": "float64",
+    "int": "int32",
+    "short": "int16",
+    "long": "int64",
+}
+_instances: dict[str, DType] = {}
+
+
+class DType(str):
+    """An element type, or a vector of `lanes` of one (`float32x8`).
+
+    Made from a name, a NumPy or PyTorch dtype, or `int`, `float` or `bool`.
+    """
+
+    kind: Kind
+    bits: int
+    lanes: int
+    numpy: np.dtype[Any]
+
+    # What calling a dtype does. The front end sets it, since a cast builds IR.
+    convert: ClassVar[Callable[[Any, DType], Any]]
+
+    def __new__(cls, spec: object) -> DType:
+        name = _name_of(spec)
+        if name in _instances:
+            return _instances[name]
+        vector = re.fullmatch(r"(.+)x([2-9]|[1-9]\d)", name)
+        element, lanes = (vector[1], int(vector[2])) if vector else (name, 1)
+        if element not in _ELEMENTS:
+            close = difflib.get_close_matches(name, _ELEMENTS, n=1, cutoff=0.8)
+            raise CompileError(
+                f"{name!r} is not a supported dtype",
+                hint=f"did you mean {close[0]!r}?" if close else f"use one of {', '.join(_ELEMENTS)}",
+            )
+        self = super().__new__(cls, name)
+        self.kind, scalar_type = _ELEMENTS[element]
+        self.numpy = np.dtype(scalar_type)
+        self.bits = self.numpy.itemsize * 8
+        self.lanes = lanes
+        return _instances.setdefault(name, self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return DType, (str(self),)
+
+    def __call__(self, value: Any) -> Any:
+        return DType.convert(value, self)
+
+    @property
+    def bytes(self) -> int:
+        return self.bits * self.lanes // 8
+
+    @property
+    def is_float(self) -> bool:
+        return self.kind == "float"
+
+    @property
+    def is_integer(self) -> bool:
+        """Signed or unsigned; bool is neither."""
+        return self.kind in ("int", "uint")
+
+    @property
+    def element(self) -> DType:
+        return self if self.lanes == 1 else DType(self.rpartition("x")[0])
+
+    def with_lanes(self, lanes: int) -> DType:
+        return self.element if lanes == 1 else DType(f"{self.element}x{lanes}")
+
+    @property
+    def max_value(self) -> int | float:
+        """The largest finite value."""
+        if self.is_float:
+            return float(ml_dtypes.finfo(self.numpy).max)
+        return 1 if self.kind == "bool" else (1 << (self.bits - (self.kind == "int"))) - 1
+
+    @property
+    def min_value(self) -> int | float:
+        """The most negative finite value."""
+        if self.is_float:
+            return -self.max_value
+        return -(1 << (self.bits - 1)) if self.kind == "int" else 0
+
+    @property
+    def has_infinity(self) -> bool:
+        return self.is_float and math.isinf(self.numpy.type(math.inf))
+
+    def as_torch(self) -> Any:
+        import torch
+
+        return getattr(torch, self)
+
+
+def _name_of(spec: object) -> str:
+    if isinstance(spec, str):
+        name = str(spec)
+    elif spec is int or spec is float or spec is bool:
+        name = spec.__name__
+    elif isinstance(spec, np.dtype) or (isinstance(spec, type) and issubclass(spec, np.generic)):
+        name = np.dtype(spec).name
+    elif type(spec).__module__ == "torch":
+        name = str(spec).removeprefix("torch.")
+    else:
+        raise CompileError(f"{spec!r} is not a dtype", hint='pass one such as T.float32 or "float32"')
+    return _ALIASES.get(name, name)
+
+
+bool_ = DType("bool")
+int8, int16, int32, int64 = (DType(f"int{bits}") for bits in (8, 16, 32, 64))
+uint8, uint16, uint32, uint64 = (DType(f"uint{bits}") for bits in (8, 16, 32, 64))
+float16, float32, float64 = (DType(f"float{bits}") for bits in (16, 32, 64))
+bfloat16 = DType("bfloat16")
+float8_e4m3fn = DType("float8_e4m3fn")
+float8_e5m2 = DType("float8_e5m2")

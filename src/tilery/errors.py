@@ -1,0 +1,87 @@
+"""The errors and warnings that users see, and the source positions that they point at."""
+
+from __future__ import annotations
+
+import linecache
+from typing import Any, NamedTuple
+
+__all__ = [
+    "ArgumentError",
+    "CompileError",
+    "KernelError",
+    "Span",
+    "TargetError",
+    "TileryError",
+    "TileryWarning",
+]
+
+
+class Span(NamedTuple):
+    """A line of the user's source."""
+
+    file: str
+    line: int
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}"
+
+    @property
+    def text(self) -> str:
+        """The line itself, or "" when its file cannot be read."""
+        return linecache.getline(self.file, self.line).strip()
+
+
+class TileryError(Exception):
+    """What is wrong, where in the user's source (`span`), and what to do about it (`hint`)."""
+
+    def __init__(self, message: str, *, hint: str | None = None, span: Span | None = None) -> None:
+        super().__init__(message)
+        self.message = message
+        self.hint = hint
+        self.span: Span | None = None
+        self.source_text = ""
+        self.locate(span)
+
+    def locate(self, span: Span | None) -> None:
+        """Point at `span`, unless the error already points somewhere."""
+        if self.span is None and span is not None:
+            self.span, self.source_text = span, span.text
+
+    def __str__(self) -> str:
+        lines = [f"{self.span}: {self.message}" if self.span else self.message]
+        if self.source_text:
+            lines.append(f"    {self.source_text}")
+        if self.hint:
+            lines.append(f"hint: {self.hint}")
+        return "\n".join(lines)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Skips __init__, whose required keywords differ between subclasses.
+        return type(self).__new__, (type(self), *self.args), self.__dict__
+
+
+class CompileError(TileryError):
+    """A mistake in a kernel, found before it runs."""
+
+    def __init__(self, message: str, *, hint: str, span: Span | None = None) -> None:
+        super().__init__(message, hint=hint, span=span)
+
+
+class ArgumentError(TileryError, TypeError, ValueError):
+    """A wrong argument. Nothing has run when this is raised."""
+
+
+class TargetError(TileryError):
+    """An unknown target, a missing toolchain or a missing device."""
+
+
+class KernelError(TileryError):
+    """A fault found while a kernel ran: "out_of_bounds", "race", "uninitialized" or "assertion"."""
+
+    def __init__(self, message: str, *, kind: str, hint: str | None = None, span: Span | None = None) -> None:
+        super().__init__(message, hint=hint, span=span)
+        self.kind = kind
+
+
+class TileryWarning(UserWarning):
+    """Something that works, but probably not as the user meant."""

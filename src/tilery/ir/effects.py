@@ -1,0 +1,75 @@
+"""Which memory a piece of IR reads and writes."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from tilery.ir.build import TRUE
+from tilery.ir.nodes import (
+    AddressOf,
+    Atomic,
+    Buffer,
+    BufferLoad,
+    BufferStore,
+    Copy,
+    Expr,
+    Fill,
+    Gemm,
+    Node,
+    Reduce,
+    Region,
+    Scan,
+    Var,
+)
+from tilery.ir.traversal import Tree, walk
+
+
+class Access(NamedTuple):
+    node: Node
+    buffer: Buffer
+    indices: tuple[Expr, ...] | None  # None when it is more than one element
+    reads: bool
+    writes: bool
+
+
+def own_accesses(node: Node) -> list[Access]:
+    """The accesses that this very node makes, without those of its children."""
+
+    def region(of: Region, reads: bool = True, writes: bool = False) -> Access:
+        return Access(node, of.buffer, None, reads, writes)
+
+    if isinstance(node, BufferLoad):
+        return [Access(node, node.buffer, node.indices, True, False)]
+    if isinstance(node, AddressOf):
+        return [Access(node, node.buffer, None, not node.writes, node.writes)]
+    if isinstance(node, Expr):
+        return []
+    match node:
+        case BufferStore() | Atomic():
+            return [Access(node, node.buffer, node.indices, isinstance(node, Atomic), True)]
+        case Copy():
+            return [region(node.src), region(node.dst, node.atomic is not None, True)]
+        case Fill():
+            return [region(node.dst, False, True)]
+        case Gemm():
+            return [region(node.a), region(node.b), region(node.c, node.clear != TRUE, True)]
+        case Reduce():
+            return [region(node.src), region(node.dst, not node.clear, True)]
+        case Scan():
+            return [region(node.src), region(node.dst, False, True)]
+        case _:
+            return []
+
+
+def accesses(tree: Tree) -> list[Access]:
+    return [access for node in walk(tree) for access in own_accesses(node)]
+
+
+def memory_read(tree: Tree) -> set[Var]:
+    """The `data` of each buffer that is read."""
+    return {access.buffer.data for access in accesses(tree) if access.reads}
+
+
+def memory_written(tree: Tree) -> set[Var]:
+    """The `data` of each buffer that is written."""
+    return {access.buffer.data for access in accesses(tree) if access.writes}
