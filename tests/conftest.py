@@ -1,0 +1,89 @@
+"""What all tests share: a private cache, seeded property tests, and the `target` fixture."""
+
+import os
+import shutil
+import tempfile
+import zlib
+
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, settings
+
+import tilery
+from support.toolchains import require_module
+
+DEFAULT_TARGETS = "interpreter,cpu"
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=50,
+    # The fixtures hold no state that one example could leave for the next.
+    suppress_health_check=[HealthCheck.too_slow, HealthCheck.function_scoped_fixture],
+)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    group = parser.getgroup("tilery")
+    group.addoption(
+        "--targets",
+        default=DEFAULT_TARGETS,
+        help=f'values of the `target` fixture, such as "cpu -isa=avx2,cpu -isa=neon" ({DEFAULT_TARGETS})',
+    )
+    group.addoption("--share", type=float, default=1.0, help="run only this fraction of the tests")
+    group.addoption("--share-seed", default="0", help="picks which tests --share runs")
+
+
+def pytest_configure(config):
+    if hasattr(config, "workerinput"):
+        return  # An xdist worker inherits the controller's environment.
+    cache = tempfile.mkdtemp(prefix="tilery-tests-")
+    environment = pytest.MonkeyPatch()
+    environment.setenv("TILERY_CACHE_DIR", cache)
+    for name in os.environ.keys() - {"TILERY_CACHE_DIR", "TILERY_CC", "TILERY_NUM_THREADS"}:
+        if name.startswith("TILERY_") and name != "TILERY_REQUIRE_TOOLCHAINS":
+            environment.delenv(name)
+    config.add_cleanup(lambda: shutil.rmtree(cache, ignore_errors=True))
+    config.add_cleanup(environment.undo)
+
+
+def pytest_generate_tests(metafunc):
+    if "target" in metafunc.fixturenames and not _parametrizes_target(metafunc):
+        specs = [spec.strip() for spec in metafunc.config.getoption("targets").split(",")]
+        metafunc.parametrize("target", specs, indirect=True)
+
+
+def _parametrizes_target(metafunc):
+    for mark in metafunc.definition.iter_markers("parametrize"):
+        names = mark.args[0]
+        if "target" in (names.replace(",", " ").split() if isinstance(names, str) else names):
+            return True
+    return False
+
+
+def pytest_collection_modifyitems(config, items):
+    share, seed = config.getoption("share"), config.getoption("share_seed")
+    if share < 1:
+        draws = {item: zlib.crc32(f"{seed} {item.nodeid}".encode()) / 2**32 for item in items}
+        config.hook.pytest_deselected(items=[item for item in items if draws[item] >= share])
+        items[:] = [item for item in items if draws[item] < share]
+
+
+@pytest.fixture
+def target(request):
+    """Each target's spec in turn. It is also the enclosing `Target`, so `"auto"` means it."""
+    with tilery.Target(request.param):
+        yield request.param
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture
+def torch():
+    return require_module("torch")
