@@ -1,0 +1,340 @@
+"""Bounds, proofs and simplification for integer expressions.
+
+Sums and products of one dtype are rearranged freely, which is right even where they wrap. Anything
+that depends on order (bounds, division, comparisons) is concluded only where no wrap can occur.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from itertools import product
+
+from tilery.arith.linear import Linear
+from tilery.dtypes import DType
+from tilery.ir import BufferLoad, Call, Cast, Const, Expr, Select, Var, build
+from tilery.ir.traversal import map_children, substitute, walk
+
+Bounds = tuple[int, int]  # both ends included
+
+_NEGATED = {"lt": "ge", "le": "gt", "gt": "le", "ge": "lt", "eq": "ne", "ne": "eq"}
+# How many known inequalities one proof may chain.
+_PROOF_DEPTH = 3
+
+
+def simplify(expr: Expr, definitions: Mapping[Var, Expr] | None = None) -> Expr:
+    """Simplify an integer expression, with the variables of `definitions` written out."""
+    return Analyzer(definitions).simplify(expr)
+
+
+def reads_memory(expr: Expr) -> bool:
+    return any(isinstance(node, BufferLoad) for node in walk(expr))
+
+
+def _limits(dtype: DType) -> Bounds:
+    return int(dtype.min_value), int(dtype.max_value)
+
+
+def _contains(outer: Bounds, inner: Bounds) -> bool:
+    return outer[0] <= inner[0] and inner[1] <= outer[1]
+
+
+class Analyzer:
+    """What is known about the integers at one point of a program. `assuming` gives a narrower one."""
+
+    def __init__(self, definitions: Mapping[Var, Expr] | None = None) -> None:
+        self._definitions = definitions or {}
+        self._ranges: dict[Expr, Bounds] = {}
+        self._facts: tuple[Linear, ...] = ()  # each is >= 0
+        self._products: dict[frozenset[tuple[Expr, int]], Expr] = {}
+        self._forms: dict[Expr, Linear] = {}
+
+    # Learning
+
+    def _fork(self) -> Analyzer:
+        other = Analyzer(self._definitions)
+        other._ranges, other._facts, other._products = dict(self._ranges), self._facts, self._products
+        return other
+
+    def set_range(self, var: Var, bounds: Bounds) -> None:
+        """Record the bounds of a variable that has not been asked about yet."""
+        self._ranges[var] = bounds
+
+    def in_loop(self, var: Var, start: Expr, stop: Expr) -> Analyzer:
+        """What is known inside a loop of `var` over `range(start, stop)`."""
+        inner = self._fork()
+        inner._ranges[var] = (self.bounds(start)[0], self.bounds(stop)[1] - 1)
+        for op, bound in (("ge", start), ("lt", stop)):
+            if not isinstance(bound, Const):
+                inner._learn(build.call(op, var, bound), True)
+        return inner
+
+    def assuming(self, condition: Expr, holds: bool = True) -> Analyzer:
+        inner = self._fork()
+        inner._learn(condition, holds)
+        return inner
+
+    def _learn(self, condition: Expr, holds: bool) -> None:
+        match condition:
+            case Call("not", (operand,)):
+                self._learn(operand, not holds)
+            case Call(op, operands) if op in (("and", "bit_and") if holds else ("or", "bit_or")):
+                for operand in operands:
+                    self._learn(operand, holds)
+            # A fact about a load would not outlive the next store.
+            case Call(op, (a, b)) if op in _NEGATED and not reads_memory(condition):
+                for fact in self._inequalities(op if holds else _NEGATED[op], a, b) or ():
+                    self._learn_nonnegative(fact)
+                self._forms.clear()
+
+    def _learn_nonnegative(self, fact: Linear) -> None:
+        if len(fact.terms) != 1:
+            self._facts += (fact,)
+            return
+        ((term, coefficient),) = fact.terms.items()
+        low, high = self._term_bounds(term)
+        if coefficient > 0:
+            self._ranges[term] = (max(low, -(fact.constant // coefficient)), high)
+        else:
+            self._ranges[term] = (low, min(high, fact.constant // -coefficient))
+
+    def _inequalities(self, op: str, a: Expr, b: Expr) -> list[Linear] | None:
+        """Forms that are all nonnegative exactly when the comparison holds."""
+        if op == "ne" or not a.dtype.is_integer or not (self.is_exact(a) and self.is_exact(b)):
+            return None
+        excess = self.linear(a) - self.linear(b)
+        return {
+            "lt": [excess * -1 - 1],
+            "le": [excess * -1],
+            "gt": [excess - 1],
+            "ge": [excess],
+            "eq": [excess, excess * -1],
+        }[op]
+
+    # Proving
+
+    def proves(self, condition: Expr, holds: bool = True) -> bool:
+        """Whether `condition` is certain to equal `holds`."""
+        match condition:
+            case Const(value):
+                return bool(value) == holds
+            case Call("not", (operand,)):
+                return self.proves(operand, not holds)
+            case Call("and" | "bit_and" | "or" | "bit_or" as op, operands):
+                combine = all if op.endswith("and") == holds else any
+                return combine(self.proves(operand, holds) for operand in operands)
+            case Call(op, (a, b)) if op in _NEGATED:
+                op = op if holds else _NEGATED[op]
+                choices = (self._inequalities(each, a, b) for each in (("lt", "gt") if op == "ne" else (op,)))
+                return any(forms is not None and all(map(self.is_nonnegative, forms)) for forms in choices)
+        return False
+
+    def is_nonnegative(self, form: Linear, depth: int = _PROOF_DEPTH) -> bool:
+        low, high = self.form_bounds(form)
+        if low >= 0 or high < 0 or not depth:
+            return low >= 0
+        return any(self.is_nonnegative(weaker, depth - 1) for weaker in self._weakenings(form))
+
+    def _weakenings(self, form: Linear) -> Iterator[Linear]:
+        """Forms that are at most `form`, and lack one of its terms."""
+        for term, coefficient in form.terms.items():
+            for fact in (*self._facts, *self._facts_about(term)):
+                known = fact.terms.get(term, 0)
+                if known * coefficient > 0 and coefficient % known == 0:
+                    yield form - fact * (coefficient // known)
+
+    def _facts_about(self, term: Expr) -> list[Linear]:
+        itself = Linear({term: 1})
+        match term:
+            case Call("min" | "max" as op, operands) if all(map(self.is_exact, operands)):
+                return [(self.linear(each) - itself) * (1 if op == "min" else -1) for each in operands]
+            case Call("floordiv", (a, Const(int(divisor)))) if divisor > 0 and self.is_exact(a):
+                remainder = self.linear(a) - itself * divisor
+                return [remainder, remainder * -1 + (divisor - 1)]
+        return []
+
+    # Bounds
+
+    def bounds(self, expr: Expr) -> Bounds:
+        limits = _limits(expr.dtype)
+        if not expr.dtype.is_integer:
+            return limits
+        found = self.form_bounds(self.linear(expr))
+        return found if _contains(limits, found) else limits
+
+    def is_exact(self, expr: Expr) -> bool:
+        """Whether the linear form of `expr` is its value, with no wrap."""
+        return _contains(_limits(expr.dtype), self.form_bounds(self.linear(expr)))
+
+    def form_bounds(self, form: Linear) -> Bounds:
+        low = high = form.constant
+        for term, coefficient in form.terms.items():
+            ends = [end * coefficient for end in self._term_bounds(term)]
+            low, high = low + ends[coefficient < 0], high + ends[coefficient > 0]
+        return low, high
+
+    def _term_bounds(self, term: Expr) -> Bounds:
+        if term in self._ranges:
+            return self._ranges[term]
+        limits = _limits(term.dtype)
+        found = limits
+        match term:
+            case Cast(value) if not value.dtype.is_float:
+                found = self.bounds(value)
+            case Select(_, if_true, if_false):
+                arms = self.bounds(if_true), self.bounds(if_false)
+                found = min(arm[0] for arm in arms), max(arm[1] for arm in arms)
+            case Call(op, (a, b)) if a.dtype == term.dtype:
+                found = _binary_bounds(op, self.bounds(a), self.bounds(b)) or limits
+        return found if _contains(limits, found) else limits
+
+    # Simplifying
+
+    def simplify(self, expr: Expr) -> Expr:
+        """An equal expression, with its integer arithmetic simplified and known conditions decided."""
+        if expr.dtype.is_integer and isinstance(expr, Var | Call | Cast | Select):
+            return self.linear(expr).to_expr(expr.dtype)
+        return self._simplify_operands(expr)
+
+    def _simplify_operands(self, expr: Expr) -> Expr:
+        match expr:
+            case Select(condition, if_true, if_false):
+                condition = self.simplify(condition)
+                if isinstance(condition, Const):
+                    return self.simplify(if_true if condition.value else if_false)
+                if_true = self.assuming(condition).simplify(if_true)
+                return Select(condition, if_true, self.assuming(condition, False).simplify(if_false))
+            case Call("and" | "or" as op, (a, b)):
+                a, b = self.simplify(a), self.simplify(b)
+                for known, other in ((a, b), (b, a)):
+                    if isinstance(known, Const):
+                        return other if known.value == (op == "and") else known
+                return Call(op, (a, b), expr.dtype)
+        expr = map_children(expr, lambda node: self.simplify(node) if isinstance(node, Expr) else node)
+        match expr:
+            case Cast(Const() as value):
+                return build.cast(value, expr.dtype)
+            case Call(op) if op in _NEGATED and self.proves(expr):
+                return build.TRUE
+            case Call(op) if op in _NEGATED and self.proves(expr, False):
+                return build.FALSE
+            case Call():
+                return build.fold(expr)
+        return expr
+
+    def linear(self, expr: Expr) -> Linear:
+        """`expr`, an integer, as a sum of simplified terms; equal to it but for a wrap."""
+        form = self._forms.get(expr)
+        if form is None:
+            form = self._forms[expr] = self._linear(expr)
+        return form
+
+    def _linear(self, expr: Expr) -> Linear:
+        match expr:
+            case Const(value):
+                return Linear({}, int(value))
+            case Var() if expr in self._definitions:
+                return self.linear(self._definitions[expr])
+            case Call("add", (a, b)):
+                return self.linear(a) + self.linear(b)
+            case Call("sub", (a, b)):
+                return self.linear(a) - self.linear(b)
+            case Call("neg", (a,)):
+                return self.linear(a) * -1
+            case Call("mul", (a, b)):
+                return self._multiply(self.linear(a), self.linear(b), expr.dtype)
+        term = self._simplify_operands(expr)
+        if isinstance(term, Const) or (isinstance(expr, Select) and not isinstance(term, Select)):
+            return self.linear(term)
+        form = self._reduce(term) if isinstance(term, Call) and len(term.args) == 2 else None
+        if form is not None:
+            return form
+        low, high = self._term_bounds(term)
+        return Linear({}, low) if low == high else Linear({term: 1})
+
+    def _multiply(self, a: Linear, b: Linear, dtype: DType) -> Linear:
+        if len(a.terms) * len(b.terms) > 4:  # Multiplying out would grow without limit.
+            return Linear({self._product(a.to_expr(dtype), b.to_expr(dtype)): 1})
+        total = a * b.constant + Linear(b.terms) * a.constant
+        for (x, m), (y, n) in product(a.terms.items(), b.terms.items()):
+            total += Linear({self._product(x, y): m * n})
+        return total
+
+    def _product(self, a: Expr, b: Expr) -> Expr:
+        """One expression for all orders of the same factors."""
+        candidate = Call("mul", (a, b), a.dtype)
+        return self._products.setdefault(frozenset(Counter(_factors(candidate)).items()), candidate)
+
+    def _reduce(self, term: Call) -> Linear | None:
+        a, b = term.args
+        op, operand = term.op, build.as_int(b)
+        if op in ("min", "max"):
+            for smaller, larger in ((a, b), (b, a)):
+                if self.proves(build.call("le", smaller, larger)):
+                    return self.linear(smaller if op == "min" else larger)
+        if operand is None or operand < 0:
+            return None
+        if op in ("shl", "shr") and operand < term.dtype.bits - 1:
+            op, operand = "mul" if op == "shl" else "floordiv", 1 << operand
+        elif op == "bit_and" and operand & (operand + 1) == 0 and operand < term.dtype.max_value:
+            op, operand = "floormod", operand + 1
+        elif op in ("truncdiv", "truncmod") and self.bounds(a)[0] >= 0:
+            op = op.replace("trunc", "floor")
+        if op == "mul":
+            return self.linear(a) * operand
+        if op in ("floordiv", "floormod") and operand and self.is_exact(a):
+            return self._divmod(self.linear(a), operand, term.dtype)[op == "floormod"]
+        return None
+
+    def _divmod(self, form: Linear, divisor: int, dtype: DType) -> tuple[Linear, Linear]:
+        quotient, rest = form.divmod(divisor)
+        low, high = self.form_bounds(rest)
+        if low // divisor == high // divisor:
+            return quotient + low // divisor, rest - low // divisor * divisor
+        if not _contains(_limits(dtype), (low, high)):
+            quotient, rest = Linear(), form
+        # (32 * k + j) // 64 is k // 2 when j is below 32.
+        for factor in sorted(
+            {math.gcd(c, divisor) for c in rest.terms.values()} - {1, divisor}, reverse=True
+        ):
+            coarse, fine = rest.divmod(factor)
+            if _contains((0, factor - 1), self.form_bounds(fine)):
+                inner_quotient, inner_rest = self._divmod(coarse, divisor // factor, dtype)
+                return quotient + inner_quotient, inner_rest * factor + fine
+        operands = (rest.to_expr(dtype), build.const(divisor, dtype))
+        return (
+            quotient + Linear({Call("floordiv", operands, dtype): 1}),
+            Linear({Call("floormod", operands, dtype): 1}),
+        )
+
+    def at(self, expr: Expr, values: Mapping[Var, Expr]) -> Expr:
+        """`expr` with `values` put in, simplified."""
+        return self.simplify(substitute(expr, values))
+
+
+def _factors(expr: Expr) -> list[Expr]:
+    if isinstance(expr, Call) and expr.op == "mul":
+        return [factor for operand in expr.args for factor in _factors(operand)]
+    return [expr]
+
+
+def _binary_bounds(op: str, a: Bounds, b: Bounds) -> Bounds | None:
+    if op == "mul":
+        ends = [x * y for x, y in product(a, b)]
+        return min(ends), max(ends)
+    if op in ("min", "max"):
+        choose = min if op == "min" else max
+        return choose(a[0], b[0]), choose(a[1], b[1])
+    if op == "floordiv" and b[0] >= 0 and b[1] > 0:
+        ends = [x // y for x, y in product(a, (max(b[0], 1), b[1]))] + [0] * (b[0] == 0)
+        return min(ends), max(ends)
+    if op == "floormod" and b[0] >= 0:
+        return 0, max(b[1] - 1, 0)
+    if op == "bit_and" and max(a[0], b[0]) >= 0:
+        return 0, min(high for low, high in (a, b) if low >= 0)
+    if op in ("bit_or", "bit_xor") and min(a[0], b[0]) >= 0:
+        return 0, (1 << max(a[1], b[1]).bit_length()) - 1
+    if op == "shr" and a[0] >= 0:
+        return 0, a[1]
+    return None
