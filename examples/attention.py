@@ -3,7 +3,7 @@
 A block owns `block_M` queries of one head and streams over the keys, keeping a running maximum and sum
 for the softmax, so the score matrix is never stored (Dao, "FlashAttention-2", 2023).
 
-    tilery run examples/attention.py heads=12 causal=true --check --bench
+Try: tilery run examples/attention.py heads=12 causal=true --check --bench
 """
 
 import math

@@ -2,7 +2,7 @@
 
 These are plain functions that return a `T.prim_func`, for `tilery.compile`.
 
-    tilery run examples/gemv.py:gemv N=4096 K=4096 --check --bench
+Try: tilery run examples/gemv.py N=4096 K=4096 --check --bench
 """
 
 import numpy as np

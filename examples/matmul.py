@@ -1,6 +1,6 @@
 """Matrix multiplication: plain, and with a bias and an activation fused into its epilogue.
 
-tilery run examples/matmul.py:matmul M=2048 N=2048 K=2048 --bench
+Try: tilery run examples/matmul.py M=2048 N=2048 K=2048 --bench
 """
 
 import numpy as np

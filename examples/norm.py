@@ -1,6 +1,6 @@
 """Layer norm and RMS norm over the last axis.
 
-tilery run examples/norm.py:layer_norm M=4096 N=1024 --check --bench
+Try: tilery run examples/norm.py:layer_norm M=4096 N=1024 --check --bench
 """
 
 import numpy as np

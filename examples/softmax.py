@@ -1,6 +1,6 @@
 """Softmax over the last axis, in the eager style: the decorated function is the kernel.
 
-tilery run examples/softmax.py:softmax M=4096 N=1024 --check --bench
+Try: tilery run examples/softmax.py M=4096 N=1024 --check --bench
 """
 
 import numpy as np
