@@ -1,0 +1,38 @@
+"""Everything that a compilation produces. It is plain data: no handle, path or closure."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from tilery.abi.definition import KernelDefinition, KernelSettings
+from tilery.abi.plan import Plan
+from tilery.ir.nodes import PrimFunc
+from tilery.targets import CpuModel, Target
+
+
+@dataclass(frozen=True, slots=True)
+class CompileOptions:
+    """With the program, these decide the kernel."""
+
+    target: Target
+    out_idx: tuple[int, ...] = ()  # not negative
+    settings: KernelSettings = field(default_factory=KernelSettings)
+    pass_configs: Mapping[str, Any] = field(default_factory=dict)
+    compile_flags: tuple[str, ...] = ()
+    # Groups of positions that receive one array. The first of each stands for the others.
+    aliases: tuple[tuple[int, ...], ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Artifact:
+    func: PrimFunc  # as the front end made it
+    options: CompileOptions
+    plan: Plan
+    definitions: tuple[KernelDefinition, ...]
+    kernel_source: str
+    host_source: str
+    binary: bytes = field(default=b"", repr=False)
+    cpu: CpuModel | None = None  # the processor that `binary` needs, since the target "cpu" names none
+    remarks: tuple[str, ...] = ()

@@ -1,0 +1,1 @@
+"""Toolchains and hardware: what this machine has, and how to drive it."""

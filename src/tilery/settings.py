@@ -1,0 +1,84 @@
+"""The environment variables. Each is read when it is needed, and an empty one counts as unset."""
+
+from __future__ import annotations
+
+import math
+import os
+from pathlib import Path
+
+from tilery.errors import TileryError
+
+MAX_THREADS = 1024
+
+_SWITCH_WORDS = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(
+    ("0", "false", "no", "off"), False
+)
+
+# What `enable_cache` or `disable_cache` last chose. It overrides the environment.
+_cache_switch: bool | None = None
+
+
+def _read(name: str) -> str | None:
+    return os.environ.get(name, "").strip() or None
+
+
+def default_target() -> str | None:
+    return _read("TILERY_TARGET")
+
+
+def c_compiler() -> str | None:
+    return _read("TILERY_CC")
+
+
+def num_threads() -> int:
+    """How many threads share a CPU kernel's blocks, the caller included."""
+    text = _read("TILERY_NUM_THREADS")
+    if text is None:
+        return min(usable_cores(), MAX_THREADS)
+    if not (text.isdecimal() and len(text) < 10 and 1 <= int(text) <= MAX_THREADS):
+        raise TileryError(
+            f"TILERY_NUM_THREADS must be a whole number from 1 to {MAX_THREADS}, but is {text!r}",
+            hint="unset it to use every core that this process may use",
+        )
+    return int(text)
+
+
+def usable_cores() -> int:
+    """The cores in this process's affinity mask, or fewer under a container's CPU quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    try:
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        return min(cores, math.ceil(int(quota) / int(period)))
+    except (OSError, ValueError):  # no control group, or a quota of "max"
+        return cores
+
+
+def cache_dir() -> Path:
+    chosen = _read("TILERY_CACHE_DIR")
+    if chosen is not None:
+        return Path(os.path.abspath(os.path.expanduser(chosen)))
+    import platformdirs
+
+    return platformdirs.user_cache_path("tilery")
+
+
+def is_cache_enabled() -> bool:
+    """Whether Tilery may use its cache directory."""
+    if _cache_switch is not None:
+        return _cache_switch
+    text = _read("TILERY_DISABLE_CACHE") or "0"
+    if text.lower() not in _SWITCH_WORDS:
+        raise TileryError(f"TILERY_DISABLE_CACHE must be 0 or 1, but is {text!r}")
+    return not _SWITCH_WORDS[text.lower()]
+
+
+def enable_cache() -> None:
+    """Use the cache directory, whatever TILERY_DISABLE_CACHE says."""
+    global _cache_switch
+    _cache_switch = True
+
+
+def disable_cache() -> None:
+    """Neither read nor write the cache directory."""
+    global _cache_switch
+    _cache_switch = False
