@@ -1,5 +1,6 @@
 """The intermediate representation: immutable, typed, and printed as the language."""
 
+from tilery.ir.equality import assert_structural_equal, structural_equal
 from tilery.ir.nodes import (
     AddressOf,
     Allocate,
@@ -42,6 +43,7 @@ from tilery.ir.nodes import (
     While,
 )
 from tilery.ir.traversal import post_order_visit
+from tilery.ir.verifier import verify
 
 __all__ = [
     "AddressOf",
@@ -83,5 +85,8 @@ __all__ = [
     "TileOp",
     "Var",
     "While",
+    "assert_structural_equal",
     "post_order_visit",
+    "structural_equal",
+    "verify",
 ]
