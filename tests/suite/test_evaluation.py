@@ -1,0 +1,235 @@
+"""What Python's names, branches and calls mean in a kernel."""
+
+import math
+
+import numpy as np
+import pytest
+
+import tilery
+import tilery.language as T
+from support.arrays import assert_same
+
+
+def ints(*values):
+    return np.array(values, np.int32)
+
+
+def test_the_three_styles_agree():
+    def program(n):
+        @T.prim_func
+        def double(X: T.Tensor((n,), T.int32), Y: T.Tensor((n,), T.int32)):
+            with T.Kernel(1):
+                for i in T.Parallel(n):
+                    Y[i] = 2 * X[i]
+
+        return double
+
+    @tilery.jit
+    def eager(X):
+        n = T.const("n")
+        X: T.Tensor((n,), T.int32)
+        Y = T.empty((n,), T.int32)
+        with T.Kernel(1):
+            for i in T.Parallel(n):
+                Y[i] = 2 * X[i]
+        return Y
+
+    x, y = ints(1, 2, 3), ints(0, 0, 0)
+    tilery.compile(program(3))(x, y)
+    for result in (y, tilery.jit(program, out_idx=[-1])(3)(x), eager(x), eager.compile(n=3)(x)):
+        assert_same(result, 2 * x)
+
+
+def test_a_name_holds_the_value_from_where_it_was_bound():
+    @tilery.jit
+    def bind(A: T.Tensor(6, T.int32)):
+        with T.Kernel(1, threads=1):
+            old = A[0]
+            A[0] = 5
+            A[1] = old
+            A[2], A[3] = A[3], A[2]
+            v = T.alloc_var(T.int32, init=7)
+            snapshot = v + 0
+            v = 8
+            old += 100
+            A[4], A[5] = snapshot * 10 + v, old
+
+    a = ints(1, 2, 3, 4, 0, 0)
+    bind(a)
+    assert a.tolist() == [5, 1, 4, 3, 78, 101]
+
+
+def test_a_variable_starts_at_zero_converts_what_it_stores_and_is_carried():
+    @tilery.jit
+    def accumulate(A: T.Tensor(4, T.float32)):
+        Out = T.empty((3, 2), T.float32)
+        with T.Kernel(3, threads=1) as b:
+            whole = T.alloc_var(T.int32)
+            half = T.alloc_var(T.float16, init=2048)
+            for i in range(4):
+                whole += A[i]
+                half = half + 0.5
+            Out[b, 0] = whole
+            Out[b, 1] = half
+        return Out
+
+    assert accumulate(np.full(4, 1.75, np.float32)).tolist() == [[4, 2048]] * 3
+
+
+def test_a_loop_may_take_the_name_of_a_variable():
+    @tilery.jit
+    def shadow(A: T.Tensor(4, T.int32)):
+        with T.Kernel(1, threads=1):
+            i = T.alloc_var(T.int32, init=9)
+            A[0] = i
+            for i in T.serial(1, 4):
+                A[i] = i
+
+    a = ints(0, 0, 0, 0)
+    shadow(a)
+    assert a.tolist() == [9, 1, 2, 3]
+
+
+def test_a_name_rebound_in_a_branch_or_loop_cannot_be_read_after_it():
+    @tilery.jit
+    def clamp(A: T.Tensor(2, T.int32)):
+        with T.Kernel(1):
+            for i in T.Parallel(2):
+                v = A[i]
+                if v > 5:
+                    v = 5
+                A[i] = v
+
+    @tilery.jit
+    def count(A: T.Tensor(2, T.int32)):
+        with T.Kernel(1):
+            c = 0
+            for _ in T.serial(2):
+                c = c + 1
+            A[0] = c
+
+    for kernel in (clamp, count):
+        with pytest.raises(tilery.CompileError, match=r"T\.alloc_var"):
+            kernel(ints(1, 9))
+
+
+def test_branches_and_boolean_operators_evaluate_only_what_they_need():
+    @tilery.jit
+    def classify(A: T.Tensor(7, T.int32)):
+        Out = T.empty((4, 7), T.int32)
+        with T.Kernel(1):
+            table = T.alloc_shared(4, T.int32)
+            for i in T.Parallel(4):
+                table[i] = i * 10
+            for i in T.Parallel(7):
+                x = A[i]
+                if x < 0:
+                    Out[0, i] = -1
+                elif x:
+                    Out[0, i] = 1
+                else:
+                    Out[0, i] = 0
+                Out[1, i] = 0 <= x < 4 and table[x] > 10
+                Out[2, i] = not (x < 0 or x > 3 or table[x] == 0)
+                Out[3, i] = table[x] if 0 <= x < 4 else -1
+        return Out
+
+    assert classify(ints(-9, 0, 1, 2, 3, 4, 10**9)).tolist() == [
+        [-1, 0, 1, 1, 1, 1, 1],
+        [0, 0, 0, 1, 1, 0, 0],
+        [0, 0, 1, 1, 1, 0, 0],
+        [-1, 0, 10, 20, 30, -1, -1],
+    ]
+
+
+def test_python_runs_at_compile_time():
+    weights = {"left": 1, "right": 100}
+
+    def blend(values):
+        return sum(value * weight for value, weight in zip(values, weights.values(), strict=True))
+
+    @tilery.jit
+    def mix(A: T.Tensor(4, T.int32), bias=None):
+        Out = T.empty((3,), T.int32)
+        with T.Kernel(1):
+            if bias is None:
+                offset = math.factorial(len(weights) + 1)
+            else:
+                offset = bias.missing
+            for i in T.Parallel(min(3, A.shape[0])):
+                Out[i] = blend([A[i + step] for step in range(2)]) + offset
+        return Out
+
+    assert mix(ints(1, 2, 3, 4)).tolist() == [207, 308, 409]
+
+
+def test_macros_take_buffers_by_reference_and_scalars_by_value():
+    @T.macro
+    def power(x, n):
+        if n == 0:
+            return 1
+        return x * power(x, n - 1)
+
+    @T.macro
+    def overwrite(buffer, value):
+        buffer[0] = 50
+        buffer[1] = value
+
+    @T.macro
+    def increment(target: T.Ref):
+        target += 1
+
+    @T.macro
+    def total(buffer):
+        result = T.alloc_var(T.int32, init=0)
+        for i in T.serial(2):
+            result += buffer[i]
+        return result
+
+    @tilery.jit
+    def expand(A: T.Tensor(6, T.int32)):
+        with T.Kernel(1, threads=1):
+            A[2] = power(A[0], 3)
+            overwrite(A, A[0])
+            result = T.alloc_var(T.int32, init=7)
+            increment(result)
+            increment(A[3])
+            A[4] = total(A) + total(A)
+            A[5] = result
+
+    a = ints(3, 0, 0, 0, 0, 0)
+    expand(a)
+    assert a.tolist() == [50, 3, 27, 1, 106, 8]
+
+
+def test_names_that_mean_something_in_c_or_cuda_are_just_names():
+    @tilery.jit
+    def main(max: T.Tensor(4, T.float32), int: T.Tensor(4, T.float32), double: T.float32):
+        threadIdx = T.empty((4,), T.float32)
+        with T.Kernel(1) as block:
+            float = T.alloc_shared(4, T.float32)
+            expf = T.alloc_fragment(4, T.float32)
+            T.copy(int, float)
+            for signed in T.Parallel(4):
+                größe = T.max(max[signed], float[signed])
+                expf[signed] = größe + T.exp(double) + block
+            T.copy(expf, threadIdx)
+        return threadIdx
+
+    a = np.arange(4, dtype=np.float32)
+    assert main(a, a[::-1].copy(), 0.0).tolist() == [4, 3, 3, 4]
+
+
+def test_a_run_time_assertion_reports_its_line_and_leaves_the_kernel_usable():
+    @tilery.jit
+    def checked(A: T.Tensor(8, T.int32)):
+        with T.Kernel(8, threads=1) as b:
+            assert A[b] >= 0, 'is "negative" %s\\n */'
+            A[b] += 1
+
+    with pytest.raises(tilery.TileryError, match=r"test_evaluation\.py:\d+") as caught:
+        checked(ints(0, 0, 0, 0, 0, -1, 0, 0))
+    assert 'is "negative" %s\\n */' in str(caught.value).splitlines()[0]
+    a = np.zeros(8, np.int32)
+    checked(a)
+    assert (a == 1).all()
