@@ -52,6 +52,25 @@ INTRINSICS: dict[str, Intrinsic] = {
     **_rows("sin cos tan asin acos atan sinh cosh tanh floor ceil trunc round", Intrinsic(1, _FLOAT)),
     **_rows("isnan isinf isfinite", Intrinsic(1, _FLOAT, Result.BOOL)),
     "reinterpret": Intrinsic(1, _ANY, Result.GIVEN),
+    # The rest come from lowering.
+    "check_index": Intrinsic(2, _INTEGER),  # (index, size): the index, or a fault
+    "round_to_odd": Intrinsic(1, _FLOAT, Result.GIVEN),  # float64 to float32, on the way to a half
+    **_rows("min_ordered max_ordered", Intrinsic(2, _NUMBER)),  # give the second operand if either is NaN
+    "broadcast": Intrinsic(1, _ANY, Result.GIVEN),
+    "vector": Intrinsic(None, _ANY, Result.GIVEN),  # (one scalar for each lane)
+    "lane": Intrinsic(2, _ANY, Result.GIVEN),  # (vector, constant position)
+    "shuffle": Intrinsic(None, _ANY, Result.GIVEN),  # (a, b, constant positions in a followed by b)
+    **_rows("any all", Intrinsic(1, _BOOL, Result.GIVEN)),
+    **_rows("reduce_add reduce_bit_and reduce_bit_or reduce_bit_xor", Intrinsic(1, _ANY, Result.GIVEN)),
+    **_rows(
+        "reduce_min_ordered reduce_max_ordered reduce_min_nan reduce_max_nan",
+        Intrinsic(1, _ANY, Result.GIVEN),
+    ),
+    "load": Intrinsic(1, _ANY, Result.GIVEN),  # (address of the first lane)
+    "load_masked": Intrinsic(2, _ANY, Result.GIVEN),  # (address, mask)
+    "store": Intrinsic(2, _ANY, Result.GIVEN, has_effect=True),  # (address, vector)
+    "store_masked": Intrinsic(3, _ANY, Result.GIVEN, has_effect=True),  # (address, vector, mask)
+    "prefetch": Intrinsic(1, _ANY, Result.GIVEN, has_effect=True),  # (any address, valid or not)
 }
 
 

@@ -1,0 +1,68 @@
+"""A user's words in generated source, where they must stay words."""
+
+from __future__ import annotations
+
+import re
+import unicodedata
+
+_KEYWORDS = """
+    alignas alignof asm assert auto bool break case char const constexpr continue default defined do double
+    else enum errno extern false float for goto i386 if inline int linux long main nullptr offsetof register
+    restrict return short signed sizeof static static_assert stderr stdin stdout struct switch thread_local
+    true typedef typeof typeof_unqual union unix unsigned void volatile while
+    BUFSIZ EOF FILE INFINITY NAN NULL printf
+"""
+_RESERVED = frozenset(_KEYWORDS.split())
+# Our own helpers and vector types, and the types and macros of the standard headers.
+_RESERVED_SHAPES = re.compile(
+    r"(tl_|TL_|_).*|.*_t|(bool|u?int\d+|b?float\d+)x\d+|(U?INT|SIZE|PTRDIFF|SIG_ATOMIC|WCHAR|WINT)\w*_(MAX|MIN|C)"
+)
+
+
+def identifier(name: str) -> str:
+    """`name`, changed as little as it takes to be a free identifier in ASCII."""
+    plain = unicodedata.normalize("NFKD", name).encode("ascii", "ignore").decode()
+    plain = re.sub(r"\W", "_", plain) or "v"
+    if plain[0].isdigit() or _RESERVED_SHAPES.fullmatch(plain):
+        return f"v{plain}_"
+    return f"{plain}_" if plain in _RESERVED else plain
+
+
+def string_literal(text: str) -> str:
+    def escape(byte: int) -> str:
+        character = chr(byte)
+        if character in '"\\?':  # "?" could start a trigraph
+            return f"\\{character}"
+        return character if 32 <= byte < 127 else f"\\{byte:03o}"
+
+    return '"' + "".join(map(escape, text.encode(errors="backslashreplace"))) + '"'
+
+
+def comment(text: str) -> str:
+    """A comment of one line that nothing in `text` can end."""
+    printable = "".join(character if character.isprintable() else " " for character in text)
+    return f"/* {printable.replace('*/', '* /').replace('/*', '/ *')} */"
+
+
+class Names:
+    """Distinct identifiers. One that is taken inside `enter` and `leave` is free again afterwards."""
+
+    def __init__(self, reserved: tuple[str, ...] = ()) -> None:
+        self._taken = set(reserved)
+        self._scopes: list[list[str]] = [[]]
+
+    def take(self, wanted: str) -> str:
+        name = base = identifier(wanted)
+        number = 0
+        while name in self._taken:
+            number += 1
+            name = f"{base.rstrip('_')}_{number}"
+        self._taken.add(name)
+        self._scopes[-1].append(name)
+        return name
+
+    def enter(self) -> None:
+        self._scopes.append([])
+
+    def leave(self) -> None:
+        self._taken.difference_update(self._scopes.pop())
