@@ -1,0 +1,1 @@
+"""The interpreter: the meaning of a program, computed in NumPy with every check on."""

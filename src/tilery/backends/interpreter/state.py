@@ -1,0 +1,61 @@
+"""The state of a running launch, and of each of its blocks."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from tilery.backends.interpreter.independence import Sharing
+from tilery.backends.interpreter.memory import Storage, View
+from tilery.backends.interpreter.races import Grid, IterationLog
+from tilery.backends.interpreter.values import Mask, Taint, Value
+from tilery.errors import KernelError, Span
+from tilery.ir.nodes import Buffer, Var
+
+
+@dataclass(slots=True)
+class Run:
+    """What the blocks of a launch share. Dictionaries of `id`s spare comparing trees."""
+
+    grid: Grid
+    cell_bytes: dict[Var, int]
+    constants: dict[int, Value] = field(default_factory=dict)
+    sharing: dict[int, Sharing] = field(default_factory=dict)
+    # The reads of fresh memory, by line and buffer name. Their numbers, from 1, are the taints.
+    fresh_reads: dict[tuple[Span | None, str], int] = field(default_factory=dict)
+
+    def taint_for(self, span: Span | None, buffer: Buffer) -> int:
+        return self.fresh_reads.setdefault((span, buffer.name), len(self.fresh_reads) + 1)
+
+
+@dataclass(slots=True)
+class Block:
+    run: Run
+    values: dict[Var, Value] = field(default_factory=dict)
+    storages: dict[Var, Storage] = field(default_factory=dict)
+    views: dict[Buffer, View] = field(default_factory=dict)
+    # Inside a `Parallel`, a log for each memory on which its iterations might race.
+    logs: dict[Var, IterationLog] = field(default_factory=dict)
+    # The lanes that have skipped the rest of the innermost loop's body.
+    continued: Mask = False
+    span: Span | None = None
+
+    def fork(self) -> Block:
+        return Block(self.run, dict(self.values), dict(self.storages), dict(self.views), span=self.span)
+
+    def require_defined(self, taint: Taint, mask: Mask, role: str) -> None:
+        """Report it if an active lane's value comes from fresh memory. `role` says where it has got to."""
+        if taint is None or not (number := int(np.max(taint * mask))):
+            return
+        span, name = list(self.run.fresh_reads)[number - 1]
+        where = ""
+        if self.span is not None and self.span != span:
+            where = f" at {self.span}" + (f" (`{self.span.text}`)" if self.span.text else "")
+        raise KernelError(
+            f"this reads an uninitialised element of {name}, and {role}{where} depends on it",
+            kind="uninitialized",
+            hint=f"write {name} before reading it, for example with T.clear, T.fill or T.copy; "
+            "tiles and allocated outputs start undefined",
+            span=span,
+        )
