@@ -1,1 +1,55 @@
-"""The back ends."""
+"""The protocol that every back end follows: lower, emit, build and load."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+from numpy.typing import NDArray
+
+from tilery.abi import Artifact, CompileOptions, KernelDefinition, Plan
+from tilery.passes.runner import Pass
+
+__all__ = ["Backend", "Executable", "ForeignArrays", "NewArray", "Sources"]
+
+# Allocates an output from its shape, its NumPy dtype and, unless it is contiguous, its strides in elements.
+NewArray = Callable[..., Any]
+
+
+class Sources(NamedTuple):
+    kernel: str
+    host: str
+
+
+class ForeignArrays(NamedTuple):
+    """How a direct call takes and makes arrays that are not NumPy's."""
+
+    export: Callable[[Any], object | None]  # gives a DLPack capsule, or None to decline
+    new: NewArray
+
+
+class Executable(Protocol):
+    def run(self, inputs: Sequence[NDArray[Any]], new_array: NewArray) -> list[NDArray[Any]]:
+        """Run the plan on inputs that have been checked, scalars as arrays of rank 0. Gives the outputs."""
+
+    def direct_call(self, foreign: ForeignArrays) -> Callable[..., Any] | None:
+        """A quick way to make the common calls, if there is one.
+
+        It takes the user's arguments and gives the call's result, or NotImplemented before anything
+        has run, if an argument is wrong or needs converting.
+        """
+
+
+class Backend(Protocol):
+    """Made afresh from a `CompileOptions` for each use."""
+
+    def __init__(self, options: CompileOptions) -> None: ...
+
+    def pipeline(self) -> list[Pass]:
+        """The passes that lower the function of one launch."""
+
+    def emit(self, plan: Plan, definitions: Sequence[KernelDefinition]) -> Sources: ...
+
+    def build(self, sources: Sources, definitions: Sequence[KernelDefinition]) -> bytes: ...
+
+    def load(self, artifact: Artifact) -> Executable: ...

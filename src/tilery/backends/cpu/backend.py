@@ -1,0 +1,73 @@
+"""The CPU behind the back-end protocol."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from numpy.typing import NDArray
+
+from tilery.abi import Artifact, CompileOptions, KernelDefinition, Plan
+from tilery.backends import Executable, ForeignArrays, NewArray, Sources
+from tilery.backends.cpu.device import emit_device
+from tilery.backends.cpu.host import emit_host
+from tilery.backends.cpu.pipeline import pipeline
+from tilery.backends.cpu.runtime.library import prepare_runtime_library
+from tilery.backends.cpu.runtime.shim import LoadedKernel
+from tilery.backends.cpu.toolchain import build_kernel
+from tilery.drivers.c_compiler import find_c_compiler
+from tilery.drivers.processor import host_arch, host_features
+from tilery.drivers.shared_library import SharedLibrary
+from tilery.errors import TargetError
+from tilery.passes.runner import Pass
+from tilery.targets import CpuModel
+
+
+class CpuBackend:
+    def __init__(self, options: CompileOptions) -> None:
+        self._options = options
+        self._cpu = options.target.cpu
+        if self._cpu.runs_here:
+            prepare_runtime_library()
+
+    def pipeline(self) -> list[Pass]:
+        return pipeline(self._cpu)
+
+    def emit(self, plan: Plan, definitions: Sequence[KernelDefinition]) -> Sources:
+        merged = [position for group in self._options.aliases for position in group[1:]]
+        return Sources(emit_device(definitions, self._cpu), emit_host(plan, definitions, self._cpu, merged))
+
+    def build(self, sources: Sources, definitions: Sequence[KernelDefinition]) -> bytes:
+        compiler = find_c_compiler(self._cpu.arch)
+        return build_kernel(compiler, self._cpu, sources, definitions, self._options.compile_flags)
+
+    def load(self, artifact: Artifact) -> Executable:
+        assert artifact.cpu is not None
+        if not artifact.cpu.runs_here:
+            return _ForAnotherCpu(artifact.plan.name, artifact.cpu)
+        debugged = artifact.options.settings.debug_symbols
+        return LoadedKernel(
+            artifact.plan, SharedLibrary(artifact.binary, artifact.plan.name, keep_file=debugged)
+        )
+
+
+class _ForAnotherCpu:
+    """A kernel whose source can be read here, but whose instructions this processor lacks."""
+
+    def __init__(self, name: str, cpu: CpuModel) -> None:
+        self._name = name
+        self._cpu = cpu
+
+    def run(self, inputs: Sequence[NDArray[Any]], new_array: NewArray) -> NoReturn:
+        lacks = (
+            self._cpu.arch
+            if self._cpu.arch != host_arch()
+            else ", ".join(sorted(self._cpu.features - host_features()))
+        )
+        raise TargetError(
+            f"{self._name} was compiled for {lacks}, which this processor cannot run",
+            hint='compile it for the target "cpu"',
+        )
+
+    def direct_call(self, foreign: ForeignArrays) -> None:
+        return None

@@ -1,0 +1,84 @@
+"""The way of a kernel: shared passes, the split, each launch's lowering, then source and binary."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tilery.abi import (
+    Artifact,
+    BufferInfo,
+    CompileOptions,
+    KernelDefinition,
+    KernelExpansion,
+    KernelSettings,
+    ScalarInfo,
+    integrate,
+)
+from tilery.compiler.backends import backend_for
+from tilery.compiler.split import split_host
+from tilery.errors import CompileError
+from tilery.ir import Buffer, Const, Launch, PrimFunc, Var
+from tilery.ir.verifier import verify
+from tilery.passes.check_tile_bounds import check_tile_bounds
+from tilery.passes.merge_aliases import merge_aliases
+from tilery.passes.remarks import collect_remarks
+from tilery.passes.runner import VERIFY_PASSES, Pass, run_passes
+from tilery.passes.widen_indices import widen_indices
+
+SHARED_PIPELINE: list[Pass] = [
+    widen_indices,
+    check_tile_bounds,  # Its proofs rely on exact index arithmetic.
+]
+
+
+def compile_artifact(func: PrimFunc, options: CompileOptions) -> Artifact:
+    backend = backend_for(options)
+    run = functools.partial(run_passes, verify_each=options.pass_configs.get(VERIFY_PASSES))
+    with collect_remarks() as remarks:
+        whole = run(merge_aliases(verify(func), options.aliases), SHARED_PIPELINE)
+        plan, launches = split_host(whole, options.out_idx)
+        definitions = tuple(
+            _define(run(launch, backend.pipeline()), settings)
+            for launch, settings in zip(launches, _settings_of(launches, options.settings), strict=True)
+        )
+        sources = backend.emit(plan, definitions)
+        binary = backend.build(sources, definitions)
+    cpu = options.target.cpu if options.target.kind == "cpu" else None
+    return Artifact(
+        func, options, plan, definitions, sources.kernel, sources.host, binary, cpu, tuple(remarks)
+    )
+
+
+def _settings_of(launches: Sequence[PrimFunc], chosen: KernelSettings) -> list[KernelSettings]:
+    each = []
+    for index, func in enumerate(launches):
+        launch = func.body[-1]
+        assert isinstance(launch, Launch)
+        if chosen.block_dim not in (None, launch.threads):
+            raise CompileError(
+                f"the settings give block_dim={chosen.block_dim}, but the kernel has threads={launch.threads}",
+                hint="leave block_dim out, or pass the same value as threads= to T.Kernel",
+                span=launch.span,
+            )
+        name = (chosen.kernel_name or func.name) + (f"_{index}" if len(launches) > 1 else "")
+        each.append(replace(chosen, block_dim=launch.threads, kernel_name=name))
+    return each
+
+
+def _define(lowered: PrimFunc, settings: KernelSettings) -> KernelDefinition:
+    buffers = [param for param in lowered.params if isinstance(param, Buffer)]
+    expansion = KernelExpansion(
+        buffers=[
+            BufferInfo(index, buffer.name, buffer.dtype, has_extended_meta=_is_dynamic(buffer))
+            for index, buffer in enumerate(buffers)
+        ],
+        scalars=[ScalarInfo(param.dtype) for param in lowered.params if isinstance(param, Var)],
+        body=lowered,
+    )
+    return integrate(expansion, settings)
+
+
+def _is_dynamic(buffer: Buffer) -> bool:
+    return not all(isinstance(size, Const) for size in buffer.shape + (buffer.strides or ()))

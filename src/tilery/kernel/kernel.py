@@ -1,0 +1,209 @@
+"""`Kernel`: a loaded `Artifact` that can be called."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from os import PathLike
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from tilery.abi import Artifact, KernelDefinition, Param
+from tilery.arrays import dense, pytorch
+from tilery.backends import Executable, ForeignArrays
+from tilery.compiler import backend_for, compile_artifact
+from tilery.errors import ArgumentError, TileryError
+from tilery.ir import PrimFunc
+from tilery.kernel.arguments import Aliases, ArgumentChecker
+from tilery.targets import Target
+
+if TYPE_CHECKING:
+    from tilery.profiler import Profiler, TensorSupplyType
+
+
+class _Variant(NamedTuple):
+    """The kernel as compiled for one pattern of aliased arguments."""
+
+    executable: Executable
+    direct_call: Callable[..., Any]
+    aliased: list[tuple[int, int]]  # pairs of arguments that must be one array
+
+
+class Kernel:
+    """A compiled program. Call it with its inputs; it returns nothing, its one output, or a list of them."""
+
+    def __init__(self, artifact: Artifact, *, from_cache: bool = False) -> None:
+        if not isinstance(artifact, Artifact):
+            raise ArgumentError(
+                f"a Kernel is made from an Artifact, not from an object of type {type(artifact).__name__}",
+                hint="to compile a program, call tilery.compile(program, out_idx, target=...)",
+            )
+        self.artifact = artifact
+        self.from_cache = from_cache
+        # A tuner sets these.
+        self.config: Mapping[str, Any] | None = None
+        self.latency: float | None = None
+        self.ref_latency: float | None = None
+
+        self._checker = ArgumentChecker(artifact.plan)
+        self._plain = self._load(artifact)
+        self._direct_call = self._plain.direct_call
+        self._aliased: dict[Aliases, _Variant] = {}
+
+    # Calling
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if kwargs:
+            args = self._checker.in_order(args, kwargs)
+        result = self._direct_call(*args)
+        return self._call_with_care(args) if result is NotImplemented else result
+
+    def _call_with_care(self, args: tuple[Any, ...]) -> Any:
+        for variant in tuple(self._aliased.values()):
+            if all(j < len(args) > i and args[i] is args[j] for i, j in variant.aliased):
+                if (result := variant.direct_call(*args)) is not NotImplemented:
+                    return result
+        inputs, aliases, first_array = self._checker.check(args)
+        arrays = self._variant(aliases).executable.run(inputs, dense.new_array)
+        outputs = [dense.adopt(array, first_array) for array in arrays]
+        return outputs[0] if len(outputs) == 1 else outputs or None
+
+    def _variant(self, aliases: Aliases) -> _Variant:
+        if not aliases:
+            return self._plain
+        if aliases not in self._aliased:
+            options = replace(self.artifact.options, aliases=aliases)
+            self._aliased[aliases] = self._load(compile_artifact(self.artifact.func, options))
+        return self._aliased[aliases]
+
+    def _load(self, artifact: Artifact) -> _Variant:
+        executable = backend_for(artifact.options).load(artifact)
+        direct_call = executable.direct_call(ForeignArrays(self._checker.export_foreign, pytorch.new_tensor))
+        slot = artifact.plan.inputs.index
+        aliased = [
+            (slot(first), slot(other)) for first, *others in artifact.options.aliases for other in others
+        ]
+        return _Variant(executable, direct_call or _decline, aliased)
+
+    # What it is
+
+    @property
+    def name(self) -> str:
+        return self.artifact.func.name
+
+    @property
+    def prim_func(self) -> PrimFunc:
+        return self.artifact.func
+
+    @property
+    def params(self) -> list[Param]:
+        """Every parameter, the outputs included."""
+        return [Param.of(param) for param in self.artifact.func.params]
+
+    @property
+    def out_idx(self) -> list[int]:
+        return list(self.artifact.plan.outputs)
+
+    @property
+    def target(self) -> Target:
+        return self.artifact.options.target
+
+    @property
+    def pass_configs(self) -> dict[str, Any]:
+        return dict(self.artifact.options.pass_configs)
+
+    @property
+    def compile_flags(self) -> list[str]:
+        return list(self.artifact.options.compile_flags)
+
+    @property
+    def remarks(self) -> list[str]:
+        """Notes on the slow paths that the compiler took."""
+        return list(self.artifact.remarks)
+
+    @property
+    def definitions(self) -> list[KernelDefinition]:
+        return list(self.artifact.definitions)
+
+    @property
+    def definition(self) -> KernelDefinition:
+        if len(self.definitions) != 1:
+            raise TileryError(
+                f"{self.name} has {len(self.definitions)} launches", hint="use kernel.definitions"
+            )
+        return self.definitions[0]
+
+    def __repr__(self) -> str:
+        return f"<Kernel {self.name}({', '.join(param.name for param in self.params)}) on {self.target}>"
+
+    # Sources
+
+    @property
+    def kernel_source(self) -> str:
+        return self.artifact.kernel_source
+
+    @property
+    def host_source(self) -> str:
+        return self.artifact.host_source
+
+    def get_kernel_source(self, kernel_only: bool = True) -> str:
+        return self.kernel_source if kernel_only else f"{self.kernel_source}\n{self.host_source}"
+
+    def get_host_source(self) -> str:
+        return self.host_source
+
+    def show_source(self, which: str = "kernel") -> None:
+        if which not in ("kernel", "host", "both"):
+            raise ArgumentError(f'which must be "kernel", "host" or "both", but is {which!r}')
+        print(self.host_source if which == "host" else self.get_kernel_source(which == "kernel"))
+
+    def export_sources(
+        self, kernel_path: str | PathLike[str] | None = None, host_path: str | PathLike[str] | None = None
+    ) -> None:
+        if kernel_path is None and host_path is None:
+            raise ArgumentError("export_sources needs a kernel_path, a host_path or both, but got neither")
+        for path, text in ((kernel_path, self.kernel_source), (host_path, self.host_source)):
+            if path is not None:
+                Path(path).parent.mkdir(parents=True, exist_ok=True)
+                Path(path).write_text(text, encoding="utf-8")
+
+    # Profiling
+
+    def get_profiler(self, tensor_supply_type: TensorSupplyType | None = None) -> Profiler:
+        from tilery.profiler import Profiler, TensorSupplyType
+
+        return Profiler(self, TensorSupplyType.Auto if tensor_supply_type is None else tensor_supply_type)
+
+    def run_once(self, func: Callable[..., Any] | None = None) -> Any:
+        """Call the kernel, or `func`, on generated inputs."""
+        return self.get_profiler().run_once(func)
+
+    # TileLang's other names
+
+    @property
+    def torch_function(self) -> Callable[..., Any]:
+        return self
+
+    @property
+    def adapter(self) -> Adapter:
+        return Adapter(self)
+
+
+class Adapter:
+    """A kernel under the names of TileLang's adapters."""
+
+    def __init__(self, kernel: Kernel) -> None:
+        self.func = kernel
+        self.params = kernel.params
+        self.result_idx = kernel.out_idx
+        self.kernel_global_source = self.device_kernel_source = kernel.kernel_source
+        self.host_kernel_source = kernel.host_source
+        self.get_kernel_source = kernel.get_kernel_source
+        self.get_host_source = kernel.get_host_source
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.func(*args, **kwargs)
+
+
+def _decline(*args: Any) -> Any:
+    return NotImplemented

@@ -1,0 +1,25 @@
+"""Make a variant of a function for calls that pass one array for several parameters."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from tilery.ir import Buffer, PrimFunc
+from tilery.ir.traversal import substitute
+
+
+def merge_aliases(func: PrimFunc, groups: Iterable[Sequence[int]]) -> PrimFunc:
+    """Use the first parameter of each group in place of the others, which stay in the signature unused.
+
+    Before:  def f(X, Y): Y[0] = 5; Y[1] = X[0]       with the group (1, 0)
+    After:   def f(X, Y): Y[0] = 5; Y[1] = Y[0]
+    """
+    replacements: dict[Any, Any] = {}
+    for first, *others in groups:
+        kept = func.params[first]
+        for merged in (func.params[position] for position in others):
+            assert isinstance(kept, Buffer) and isinstance(merged, Buffer)
+            replacements |= {merged: kept, merged.data: kept.data}
+    return replace(func, body=substitute(func.body, replacements))

@@ -1,0 +1,33 @@
+"""Runs lists of passes. Everything that happens between two passes happens here."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+
+from tilery.errors import CompileError
+from tilery.ir import PrimFunc
+from tilery.ir.verifier import verify
+
+Pass = Callable[[PrimFunc], PrimFunc]
+
+# The key in `pass_configs` that verifies the IR after every pass.
+VERIFY_PASSES = "tilery.verify_passes"
+
+# What that key defaults to. The test suite turns it on.
+verify_by_default = False
+
+
+def run_passes(func: PrimFunc, passes: Iterable[Pass], *, verify_each: bool | None = None) -> PrimFunc:
+    for step in passes:
+        func = step(func)
+        if verify_by_default if verify_each is None else verify_each:
+            try:
+                verify(func)
+            except CompileError as error:
+                error.add_note(f"found in the output of the pass {name_of(step)}")
+                raise
+    return func
+
+
+def name_of(step: Pass) -> str:
+    return str(getattr(getattr(step, "func", step), "__name__", type(step).__name__))
