@@ -11,6 +11,7 @@ from hypothesis import HealthCheck, settings
 
 import tilery
 from support.toolchains import require_module
+from tilery.passes import runner
 
 DEFAULT_TARGETS = "interpreter,cpu"
 
@@ -38,6 +39,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    runner.verify_by_default = True
     if hasattr(config, "workerinput"):
         return  # An xdist worker inherits the controller's environment.
     cache = tempfile.mkdtemp(prefix="tilery-tests-")

@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
-import numpy as np
-
+from tilery.arrays.pytorch import is_tensor
 from tilery.errors import ArgumentError
 from tilery.ir.effects import memory_written
 from tilery.ir.nodes import Buffer, PrimFunc
@@ -163,7 +162,7 @@ def _call(function: Function, inputs: list[Any]) -> tuple[Any, list[Any]]:
     try:
         return function(*arguments), arguments
     except (AttributeError, TypeError) as refusal:
-        if not any(map(_is_torch, arguments)):
+        if not any(map(is_tensor, arguments)):
             raise
         # Something else may have imported PyTorch into a program that is written with NumPy.
         arguments = [copy_of(argument) for argument in inputs]
@@ -175,11 +174,7 @@ def _call(function: Function, inputs: list[Any]) -> tuple[Any, list[Any]]:
 
 def _copies_like(inputs: list[Any], models: Sequence[Any]) -> list[Any]:
     copies = map(copy_of, inputs)
-    return [for_user(copy) if _is_torch(model) else copy for copy, model in zip(copies, models, strict=True)]
-
-
-def _is_torch(value: object) -> bool:
-    return not isinstance(value, np.ndarray) and type(value).__module__.partition(".")[0] == "torch"
+    return [for_user(copy) if is_tensor(model) else copy for copy, model in zip(copies, models, strict=True)]
 
 
 def _listed(returned: Any) -> list[Any]:

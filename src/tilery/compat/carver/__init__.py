@@ -1,0 +1,5 @@
+"""`tilery.carver`."""
+
+from . import arch
+
+__all__ = ["arch"]

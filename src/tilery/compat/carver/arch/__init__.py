@@ -1,0 +1,5 @@
+"""`tilery.carver.arch`."""
+
+from . import driver
+
+__all__ = ["driver"]

@@ -1,0 +1,5 @@
+"""`tilery.cuda`."""
+
+from . import intrinsics
+
+__all__ = ["intrinsics"]

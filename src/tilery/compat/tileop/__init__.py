@@ -1,0 +1,5 @@
+"""`tilery.tileop`."""
+
+from . import base
+
+__all__ = ["base"]

@@ -1,0 +1,5 @@
+"""`tilery.tileop.base`."""
+
+from tilery.language import GemmWarpPolicy
+
+__all__ = ["GemmWarpPolicy"]

@@ -1,0 +1,5 @@
+"""`tilery.transform`."""
+
+from tilery import PassConfigKey
+
+__all__ = ["PassConfigKey"]

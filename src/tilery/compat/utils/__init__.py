@@ -1,0 +1,5 @@
+"""`tilery.utils`."""
+
+from . import tensor
+
+__all__ = ["tensor"]
