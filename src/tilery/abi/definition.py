@@ -160,7 +160,7 @@ def _dim3(name: str, value: int | Sequence[int] | None) -> Dim3 | None:
         return None
     sizes: list[Any] = list(value) if isinstance(value, Sequence) else [value]
     if not 1 <= len(sizes) <= 3 or not all(
-        isinstance(size, numbers.Integral) and size >= 1 for size in sizes
+        isinstance(size, numbers.Integral) and int(size) >= 1 for size in sizes
     ):
         raise CompileError(
             f"{name} must be one to three positive integers, but is {value!r}",

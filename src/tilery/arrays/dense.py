@@ -77,7 +77,7 @@ def is_same_array(a: NDArray[Any], b: NDArray[Any]) -> bool:
 def overlap(a: NDArray[Any], b: NDArray[Any]) -> bool:
     """Whether some element of one shares a byte with some element of the other."""
     try:
-        return bool(np.shares_memory(a, b, max_work=_MAX_OVERLAP_WORK))
+        return bool(np.shares_memory(a, b, max_work=_MAX_OVERLAP_WORK))  # type: ignore[arg-type]
     except np.exceptions.TooHardError:
         return True
 
@@ -85,6 +85,6 @@ def overlap(a: NDArray[Any], b: NDArray[Any]) -> bool:
 def overlaps_itself(array: NDArray[Any]) -> bool:
     if array.flags.forc or array.size == 0:
         return False
-    # Two indices of one element first differ along some axis. Shift both so that the smaller starts with zeros.
+    # Two indices of one element first differ along some axis. Shifted, the smaller is 0 up to that axis.
     rows = (array[(0,) * axis] for axis in range(array.ndim))
     return any(overlap(row[:1], row[1:]) for row in rows)

@@ -18,7 +18,8 @@ from tilery.ir.evaluate import convert
 def to_scalar(value: Any, dtype: DType) -> NDArray[Any]:
     """`value` as an array of rank 0. It may be rounded, but never truncated, wrapped or made infinite."""
     number = _unwrapped(value)
-    if not isinstance(number, numbers.Real if dtype.is_float else numbers.Integral):
+    accepted: Any = numbers.Real if dtype.is_float else numbers.Integral
+    if not isinstance(number, accepted):
         kind = "a real number" if dtype.is_float else "a bool" if dtype.kind == "bool" else "an integer"
         raise Unusable(f"must be {kind} ({dtype}), but is {_describe(value)}")
     if dtype.is_float:

@@ -53,9 +53,10 @@ def sizes_text(sizes: Sequence[Expr]) -> str:
 
 
 def tensor_text(buffer: Buffer) -> str:
+    tensor = f"tensor of dtype {buffer.dtype} and shape {sizes_text(buffer.shape)}"
     if buffer.strides is None:
-        return f"a contiguous {buffer.dtype} tensor of shape {sizes_text(buffer.shape)}"
-    return f"a {buffer.dtype} tensor of shape {sizes_text(buffer.shape)} and strides {sizes_text(buffer.strides)}"
+        return f"a contiguous {tensor}"
+    return f"a {tensor}, with strides {sizes_text(buffer.strides)}"
 
 
 def print_plan(plan: Plan, definitions: Sequence[KernelDefinition]) -> str:

@@ -58,7 +58,7 @@ def _settings_of(launches: Sequence[PrimFunc], chosen: KernelSettings) -> list[K
         assert isinstance(launch, Launch)
         if chosen.block_dim not in (None, launch.threads):
             raise CompileError(
-                f"the settings give block_dim={chosen.block_dim}, but the kernel has threads={launch.threads}",
+                f"block_dim={chosen.block_dim} in the settings contradicts threads={launch.threads}",
                 hint="leave block_dim out, or pass the same value as threads= to T.Kernel",
                 span=launch.span,
             )

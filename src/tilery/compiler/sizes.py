@@ -115,8 +115,8 @@ class _Solver:
             if var not in self._known:
                 role = "output" if position in self._outputs else "parameter"
                 raise CompileError(
-                    f"the size {var.name} of the {role} {buffer.name} cannot be worked out from the arguments",
-                    hint=f"use {var.name}, or a sum or product such as 2 * {var.name} + 1, as a dimension of "
+                    f"the arguments do not determine the size {var.name} of the {role} {buffer.name}",
+                    hint=f"use {var.name}, or an expression such as 2 * {var.name} + 1, as a size of "
                     "a tensor that the caller passes, or make it a scalar parameter",
                     span=buffer.span or self._func.span,
                 )

@@ -207,7 +207,7 @@ class _Splitter:
             var for var in needed if var not in self._owners and var not in in_meta and var not in declared
         ]
 
-        params = (*buffers, *scalars)
+        params: tuple[Buffer | Var, ...] = (*buffers, *scalars)
         self.launches.append(PrimFunc(self._func.name, params, (*views, launch), span=self._func.span))
         return [*steps, Dispatch(len(self.launches) - 1, params, launch.grid, span=launch.span)]
 

@@ -95,7 +95,7 @@ class CCompiler:
 
 
 def find_c_compiler(arch: str | None = None) -> CCompiler:
-    """TILERY_CC, else the system's GCC or Clang, else the `ziglang` wheel. `arch` asks for a cross compiler."""
+    """TILERY_CC, else the system's GCC or Clang, else the `ziglang` wheel, for this or another `arch`."""
     return _find(arch or host_arch(), settings.c_compiler(), os.environ.get("PATH"))
 
 

@@ -95,7 +95,8 @@ class ArgumentChecker:
             writer, other = self._plan.params[first].name, self._plan.params[second].name
             if not dense.is_same_array(tensors[first], tensors[second]):
                 raise ArgumentError(
-                    f"{self._plan.name}: {writer} is written, so it must not overlap {other}, but they share memory",
+                    f"{self._plan.name}: {writer} is written, so it must not overlap {other}, "
+                    "but they share memory",
                     hint="pass a copy of one of them, or the very same array for both",
                 )
             if second in copied:

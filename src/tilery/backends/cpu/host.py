@@ -156,8 +156,9 @@ class _HostPrinter(CpuPrinter):
             self.line(
                 f"const DLTensor *{tensors}[] = {{{', '.join(map(self._tensors.__getitem__, positions))}}};"
             )
+            may_overlap = f'tl_tensors_may_overlap({tensors}, "{modes}", {len(modes)})'
             self._refuse_if(
-                f'!{self._services}->overlap_is_checked && tl_tensors_may_overlap({tensors}, "{modes}", {len(modes)})',
+                f"!{self._services}->overlap_is_checked && {may_overlap}",
                 "a tensor that is written must not overlap itself or another",
             )
 

@@ -72,7 +72,7 @@ class _NumpyDevice:
         first_byte = array[(*[slice(1)] * array.ndim, None)].reshape(1).view(np.uint8)
         size = buffer.dtype.bytes
         moved = np.lib.stride_tricks.as_strided(first_byte, (2, size), (offset * size, 1))[1]
-        return moved.copy().view(buffer.dtype.numpy).reshape(())
+        return np.array(moved).view(buffer.dtype.numpy).reshape(())
 
     def launch(self, index: int, arguments: list[Any], grid: Sizes) -> None:
         run_launch(self._definitions[index].body, arguments, grid, self._memory)
