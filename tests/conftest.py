@@ -1,5 +1,6 @@
 """What all tests share: a private cache, seeded property tests, and the `target` fixture."""
 
+import contextlib
 import os
 import shutil
 import tempfile
@@ -77,8 +78,18 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture
 def target(request):
     """Each target's spec in turn. It is also the enclosing `Target`, so `"auto"` means it."""
-    with tilery.Target(request.param):
+    with tilery.Target(request.param) as chosen, _able_to_run(chosen):
         yield request.param
+
+
+def _able_to_run(target):
+    if target.kind != "cpu" or target.cpu.runs_here:
+        return contextlib.nullcontext()
+    if target.cpu.arch != "aarch64":
+        pytest.skip(f"this processor cannot run {target}")
+    from support.neon import emulating
+
+    return emulating()
 
 
 @pytest.fixture
