@@ -1,0 +1,218 @@
+"""One call of a traced function: what its assignments and operators mean. See `rewriter` for the calls."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import Any, NamedTuple, NoReturn
+
+from tilery import dtypes, ir
+from tilery.ir import build
+from tilery.language import control, functions, loops
+from tilery.language.buffers import Array, Slice, Variable
+from tilery.language.control import run_time_condition
+from tilery.language.diagnostics import here, mistake, unsupported
+from tilery.language.launch import HardwareIndex, Launcher
+from tilery.language.names import Names, Unreadable
+from tilery.language.overloads import OVERLOADS
+from tilery.language.rewriter import Pattern
+from tilery.language.scalars import Alias, Scalar, Symbol, is_run_time
+from tilery.language.tracer import Kind, Tracer
+
+_Deferred = Callable[[], Any]
+# Given a parameter's name, its present value and its annotation in the body, gives its new value.
+Declarer = Callable[[str, Any, Any], Any]
+
+
+class _Keys:
+    def __getitem__(self, key: Any) -> Any:
+        return key
+
+
+class _Place(NamedTuple):
+    """An item or an attribute that is being assigned."""
+
+    owner: Any
+    key: Any
+    is_attribute: bool
+
+    def get(self) -> Any:
+        return getattr(self.owner, self.key) if self.is_attribute else self.owner[self.key]
+
+    def held(self) -> Any:
+        """What an attribute, a list or a dict holds there, if anything."""
+        if self.is_attribute:
+            return getattr(self.owner, self.key, None)
+        if isinstance(self.owner, dict):
+            return self.owner.get(self.key)
+        return self.get() if isinstance(self.owner, list) else None
+
+
+class Activation:
+    keys = _Keys()
+    overload = staticmethod(lambda function: OVERLOADS.get(id(function), function))
+
+    def __init__(self, tracer: Tracer, declare: Declarer | None = None) -> None:
+        self._tracer = tracer
+        self._names = Names(tracer)
+        self._declare = declare
+        self._depth = len(tracer.blocks)
+        self._assignment_began = 0
+
+    # Names
+
+    def read(self, name: str, value: Any) -> Any:
+        if isinstance(value, Unreadable):
+            value.refuse()
+        self._names.note_read(name, value)
+        return value.place.load() if isinstance(value, Variable) else value
+
+    def name(self, name: str, value: Any) -> Any:
+        """Give `value` a name, and do nothing else."""
+        return self._names.set(name, value)
+
+    def is_stale(self, name: str) -> bool:
+        return name in self._names.corrections
+
+    def value_of(self, name: str) -> Any:
+        return self._names.corrections.pop(name)
+
+    def declare(self, name: str, value: Any, annotation: Any) -> Any:
+        return self.name(name, self._declare(name, value, annotation)) if self._declare else value
+
+    # Assignments
+
+    def target(self, pattern: Pattern) -> Pattern:
+        """An assignment begins; its right side is evaluated next."""
+        self._assignment_began = self._tracer.tick()
+        self.suggest(pattern)
+        return pattern
+
+    def suggest(self, pattern: Pattern) -> None:
+        self._tracer.suggested_name = pattern if isinstance(pattern, str) else None
+
+    def second(self, first: None, value: Any) -> Any:
+        return value
+
+    def assign(self, name: str, value: Any, *nonlocal_value: Any) -> Any:
+        held = nonlocal_value[0] if nonlocal_value else self._names.get(name)
+        if self._stores_into(held, value):
+            return held
+        value = self.evaluated(name, value)
+        if value is not held:
+            self._names.warn_if_carried(name)
+        return self.name(name, value)
+
+    def _is_new_variable(self, value: object) -> bool:
+        return isinstance(value, Variable) and value.made_at > self._assignment_began
+
+    def _stores_into(self, held: object, value: object) -> bool:
+        self._tracer.suggested_name = None
+        if not isinstance(held, Variable) or not self._tracer.is_live(held.place.buffer):
+            return False
+        if isinstance(value, Array | Slice) or self._is_new_variable(value):
+            return False
+        held.place.store(value)
+        return True
+
+    def evaluated(self, name: str, value: Any) -> Any:
+        """`value`, computed here and now if it is a run-time scalar."""
+        if not isinstance(value, Scalar) or isinstance(value, Alias) or self._is_new_variable(value):
+            return value
+        if not is_run_time(value):
+            return value.constant if value.dtype == dtypes.int32 else value
+        if isinstance(value, Symbol):
+            return Scalar(value.expr)
+        origin = value.origin if value.origin and value.origin.indices else None
+        return Scalar(self._tracer.bind(name, value.expr), origin)
+
+    def item(self, owner: Any, key: Any) -> _Place:
+        return _Place(owner, key, is_attribute=False)
+
+    def attribute(self, owner: Any, name: str) -> _Place:
+        return _Place(owner, name, is_attribute=True)
+
+    def store(self, place: _Place, value: Any) -> None:
+        if isinstance(place.owner, Array | Slice | Scalar) and not place.is_attribute:
+            place.owner[place.key] = value
+        elif not self._stores_into(place.held(), value):
+            if place.is_attribute:
+                setattr(place.owner, place.key, self.evaluated(place.key, value))
+            else:
+                place.owner[place.key] = self.evaluated("item", value)
+
+    def combine(self, in_place_operator: str, old: Any, value: Any) -> Any:
+        return getattr(operator, in_place_operator)(old, value)
+
+    # Conditional expressions
+
+    def _conditionally(self, deferred: _Deferred) -> Any:
+        self._tracer.conditional_depth += 1
+        try:
+            return deferred()
+        finally:
+            self._tracer.conditional_depth -= 1
+
+    def both(self, left: Any, right: _Deferred) -> Any:
+        return functions.And(left, self._conditionally(right)) if is_run_time(left) else left and right()
+
+    def either(self, left: Any, right: _Deferred) -> Any:
+        return functions.Or(left, self._conditionally(right)) if is_run_time(left) else left or right()
+
+    def negate(self, value: Any) -> Any:
+        return functions.Not(value) if is_run_time(value) else not value
+
+    def chain(self, left: Any, *links: tuple[Callable[[Any, Any], Any], _Deferred]) -> Any:
+        (compare, deferred), *others = links
+        right = deferred()
+        result = compare(left, right)
+        return self.both(result, lambda: self.chain(right, *others)) if others else result
+
+    def choose(self, condition: Any, if_true: _Deferred, if_false: _Deferred) -> Any:
+        if not is_run_time(condition):
+            return if_true() if condition else if_false()
+        return functions.if_then_else(condition, self._conditionally(if_true), self._conditionally(if_false))
+
+    # Statements
+
+    def branch(self, condition: Any) -> control.StaticBranch | control.RunTimeBranch:
+        test = run_time_condition(condition)
+        if test is None:
+            return control.StaticBranch(bool(condition))
+        return control.RunTimeBranch(self._tracer, self._names, test)
+
+    def loop(self, iterable: Any, pattern: Pattern) -> control.ForLoop | control.UnrolledLoop:
+        if isinstance(iterable, range):
+            iterable = loops.serial(iterable.start, iterable.stop, iterable.step)
+        if isinstance(iterable, loops.Loop):
+            return control.ForLoop(self._tracer, self._names, iterable, pattern)
+        if isinstance(iterable, HardwareIndex):
+            iterable = [Scalar(iterable.expr)]
+        return control.UnrolledLoop(self._tracer, iterable)
+
+    def loop_while(self, condition: _Deferred) -> control.WhileLoop:
+        return control.WhileLoop(self._tracer, self._names, condition)
+
+    def refuse_assigning_condition(self) -> NoReturn:
+        raise unsupported("`:=` in the condition of a while loop", "keep the value in a T.alloc_var")
+
+    def enter(self, manager: Any, pattern: Pattern) -> Any:
+        if isinstance(manager, loops.Loop):
+            raise mistake(f"{manager.name} is a loop, not a block", f"write `for i in {manager.name}(...)`")
+        return manager.binding(pattern) if isinstance(manager, Launcher) and pattern else manager
+
+    def leave(self, value: Any) -> Any:
+        if any(block.kind is not Kind.KERNEL for block in self._tracer.blocks[self._depth :]):
+            raise mistake(
+                "`return` cannot be inside a run-time loop or branch",
+                "put the rest of the body under `else`, or store the result in a T.alloc_var and return that",
+            )
+        return value
+
+    def check(self, condition: Any, text: str, message: _Deferred | None) -> None:
+        if not is_run_time(condition):
+            if self._tracer.checks_assertions and not condition:
+                raise AssertionError(message() if message else text)
+            return
+        test = run_time_condition(condition) or build.TRUE
+        self._tracer.emit(ir.Assert(test, str(message()) if message else text, span=here()))

@@ -1,0 +1,187 @@
+"""Allocations, and other views of memory that exists."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from tilery import dtypes, ir
+from tilery.dtypes import DType
+from tilery.errors import Span
+from tilery.ir import Buffer, Expr, Scope, build
+from tilery.language.buffers import Array, Point, Variable, suggested_name
+from tilery.language.diagnostics import builtin, describe, here, mistake, unsupported
+from tilery.language.functions import floordiv
+from tilery.language.scalars import Scalar, as_int, element_dtype, integer, plain
+from tilery.language.tracer import Kind, current
+
+_SCOPES = {**{str(scope): scope for scope in Scope}, "shared.dyn": Scope.SHARED}
+
+
+def sizes(given: object, role: str) -> tuple[Expr, ...]:
+    """A shape or strides: a tuple, a list or one integer."""
+    return tuple(integer(size, role) for size in (given if isinstance(given, tuple | list) else [given]))
+
+
+def shape_of(given: object, what: str) -> tuple[Expr, ...]:
+    shape = sizes(given, f"a size in the shape of {what}")
+    if any((build.as_int(size) or 0) < 0 for size in shape):
+        raise mistake(
+            f"the shape of {what} has a negative size: {given}", "give each axis a size of 0 or more"
+        )
+    return shape
+
+
+def new_buffer(
+    name: str,
+    shape: tuple[Expr, ...],
+    dtype: DType,
+    scope: Scope,
+    strides: tuple[Expr, ...] | None = None,
+    span: Span | None = None,
+) -> Buffer:
+    span = span or here()
+    data = ir.Var(name, ir.PointerType(ir.PrimType(dtype), scope), span=span)
+    return Buffer(name, data, dtype, shape, strides, span=span)
+
+
+def _scope(name: object) -> Scope:
+    if not isinstance(name, str) or name not in _SCOPES:
+        raise unsupported(f"the scope {name!r}", f"use one of {', '.join(_SCOPES)}")
+    return _SCOPES[name]
+
+
+def _check_static(shape: tuple[Expr, ...], what: str) -> None:
+    for size in shape:
+        if build.as_int(size) is None:
+            raise mistake(
+                f"the shape of {what} must be known at compile time, but holds {describe(Scalar(size))}",
+                "give the tile a constant size and cover the dynamic one with several tiles, or use T.const",
+            )
+
+
+def _allocate(what: str, given_shape: object, dtype: object, scope: Scope) -> Array | Variable:
+    tracer = current(what)
+    shape = shape_of(given_shape, what)
+    if scope is Scope.VAR:
+        if any(build.as_int(size) != 1 for size in shape):
+            raise mistake(f"a {scope} buffer holds one element", "use T.alloc_var(dtype), or T.alloc_local")
+        return alloc_var(dtype)
+    if scope is not Scope.GLOBAL:
+        _check_static(shape, what)
+    elif tracer.launch is not None:
+        raise mistake(
+            f"{what} makes a global tensor, which cannot be inside T.Kernel",
+            "move it ahead of T.Kernel, or use T.alloc_shared, T.alloc_fragment or T.alloc_local",
+        )
+    if scope is not Scope.LOCAL and tracer.innermost(Kind.PARALLEL):
+        raise mistake(
+            f"{what} is shared by the threads, so it cannot be inside T.Parallel",
+            "move it ahead of the loop, or use T.alloc_local",
+        )
+    buffer = new_buffer(suggested_name("buffer"), shape, element_dtype(dtype), scope)
+    tracer.emit(ir.Allocate(buffer, span=buffer.span))
+    return Array(buffer)
+
+
+@builtin
+def alloc_shared(shape: object, dtype: object, scope: str = "shared.dyn") -> Any:
+    """One tile for the block, which any thread may index."""
+    return _allocate("T.alloc_shared", shape, dtype, _scope(scope))
+
+
+@builtin
+def alloc_fragment(shape: object, dtype: object, scope: str = "local.fragment") -> Any:
+    """One tile for the block, which the compiler spreads over the threads."""
+    return _allocate("T.alloc_fragment", shape, dtype, _scope(scope))
+
+
+@builtin
+def alloc_local(shape: object, dtype: object, scope: str = "local") -> Any:
+    """One array for each thread."""
+    return _allocate("T.alloc_local", shape, dtype, _scope(scope))
+
+
+@builtin
+def alloc_global(shape: object, dtype: object, scope: str = "global") -> Any:
+    """A scratch tensor that the launches of one call share."""
+    return _allocate("T.alloc_global", shape, dtype, _scope(scope))
+
+
+@builtin
+def alloc_buffer(
+    shape: object, dtype: object = "float32", *, scope: str = "global", align: object = None
+) -> Any:
+    return _allocate("T.alloc_buffer", shape, dtype, _scope(scope))
+
+
+@builtin
+def alloc_var(dtype: object, init: object = None, scope: str = "local.var") -> Variable:
+    """A mutable scalar for each thread. Without `init` it is 0 when the block starts."""
+    tracer = current("T.alloc_var")
+    tracer.check_unconditional("T.alloc_var")
+    if isinstance(init, str):
+        init, scope = None, init
+    _scope(scope)
+    buffer = new_buffer(suggested_name("variable"), (), element_dtype(dtype), Scope.VAR)
+    if init is None:
+        start = tracer.innermost(Kind.PARALLEL, Kind.KERNEL) or tracer.blocks[0]
+        tracer.insert(ir.Allocate(buffer, span=buffer.span), start, 0)
+        tracer.insert(ir.BufferStore(buffer, (), build.const(0, buffer.dtype), span=buffer.span), start, 0)
+    else:
+        tracer.emit(ir.Allocate(buffer, span=buffer.span))
+        Point(buffer, ()).store(init)
+    return Variable(Point(buffer, ()), tracer.tick())
+
+
+def _size_bits(shape: tuple[Expr, ...], dtype: DType) -> Any:
+    factors = [plain(build.cast(size, dtypes.int64)) for size in shape]
+    return math.prod(factors, start=dtype.bits)  # type: ignore[arg-type]
+
+
+def make_view(what: str, source: Buffer, shape: tuple[Expr, ...], dtype: DType, *, is_whole: bool) -> Array:
+    """Another buffer over the memory of `source`: over all of it, or else over its start."""
+    tracer = current(what)
+    if source.strides is not None:
+        raise mistake(
+            f"{what} needs contiguous memory, but {source.name} is a T.StridedTensor",
+            f"declare {source.name} with T.Tensor, or compute its indices by hand",
+        )
+    if source.scope is not Scope.GLOBAL:
+        _check_static(shape, f"a view of {source.name}")
+    needed, available = _size_bits(shape, dtype), _size_bits(source.shape, source.dtype)
+    low, high = tracer.facts.difference(integer(needed, "a size"), integer(available, "a size"))
+    relation = "differs in size from" if is_whole else "is larger than"
+    problem = f"a {dtype} view of shape {tuple(map(plain, shape))} {relation} {Array(source).describe()}"
+    if low > 0 or (is_whole and high < 0):
+        raise mistake(f"{problem} and dtype {source.dtype}", "give the view the same total number of bits")
+    if high > 0 or (is_whole and low < 0):
+        fits = needed == available if is_whole else needed <= available
+        tracer.emit(ir.Assert(fits.expr, problem, span=here()))
+    buffer = Buffer(suggested_name(f"{source.name}_view"), source.data, dtype, shape, span=here())
+    tracer.emit(ir.DeclBuffer(buffer, span=buffer.span))
+    return Array(buffer)
+
+
+def _view(what: str, src: object, shape: object, dtype: object) -> Array:
+    if not isinstance(src, Array):
+        raise mistake(
+            f"{what} takes a whole buffer, but got {describe(src)}", "take the view first, then slice it"
+        )
+    element = src.dtype if dtype is None else element_dtype(dtype)
+    given = list(shape) if isinstance(shape, tuple | list) else list(src.shape) if shape is None else [shape]
+    open_axes = [axis for axis, size in enumerate(given) if as_int(size) == -1]
+    if len(open_axes) == 1:
+        others = shape_of([size for size in given if as_int(size) != -1], what)
+        given[open_axes[0]] = floordiv(_size_bits(src.buffer.shape, src.dtype), _size_bits(others, element))
+    return make_view(what, src.buffer, shape_of(given, what), element, is_whole=True)
+
+
+@builtin
+def reshape(src: object, shape: object) -> Array:
+    return _view("T.reshape", src, shape, None)
+
+
+@builtin
+def view(src: object, shape: object = None, dtype: object = None) -> Array:
+    return _view("T.view", src, shape, dtype)

@@ -1,0 +1,104 @@
+"""Atomic updates, of one element or of each element of a tile."""
+
+from __future__ import annotations
+
+from tilery import ir
+from tilery.ir import Scope
+from tilery.language.buffers import Array, Point, Slice, suggested_name
+from tilery.language.diagnostics import builtin, here, mistake
+from tilery.language.regions import elements, paired, point_of, region_of
+from tilery.language.scalars import Scalar, Symbol, converted, static_flag
+from tilery.language.tile_ops import is_within_one_iteration
+from tilery.language.tracer import Kind, Tracer, current
+
+_ORDERS = ("relaxed", "consume", "acquire", "release", "acq_rel", "seq_cst")
+
+
+def _update(
+    tracer: Tracer, op: str, point: Point, value: object, order: str, previous: ir.Var | None = None
+) -> None:
+    operand = converted(value, point.buffer.dtype, f"the value of T.atomic_{op}")
+    tracer.emit(ir.Atomic(op, point.buffer, point.index_exprs(), operand, previous, order, span=here()))
+
+
+def _is_tile(value: object) -> bool:
+    """A slice, a buffer, or an element that no name has made a mere value of."""
+    if isinstance(value, Scalar):
+        return (
+            isinstance(value.expr, ir.BufferLoad)
+            and value.expr.buffer.scope is not Scope.VAR
+            and bool(value.origin)
+        )
+    return isinstance(value, Array | Slice)
+
+
+def _atomic(op: str, dst: object, value: object, memory_order: object, return_prev: object) -> Scalar | None:
+    what = f"T.atomic_{op}"
+    tracer = current(what)
+    tracer.check_unconditional(what)
+    order = "relaxed" if memory_order is None else memory_order
+    if not isinstance(order, str) or order not in _ORDERS:
+        raise mistake(f"{order!r} is not a memory order", f"use one of {', '.join(_ORDERS)}")
+    target = region_of(dst, f"the destination of {what}")
+    if target.buffer.dtype.kind == "bool" and op == "add":
+        raise mistake(f"{what} cannot add to bool", f"make {target.buffer.name} int32")
+    wants_previous = static_flag(return_prev, "return_prev")
+
+    if isinstance(dst, Array) and not target.axes and not isinstance(value, Array | Slice):
+        dst = dst[(0,) * len(dst.shape)]  # A buffer of one element is that element.
+    if isinstance(dst, Scalar) and not isinstance(value, Array | Slice):
+        previous = ir.Var(suggested_name("previous"), dst.expr.ty, span=here()) if wants_previous else None
+        _update(tracer, op, point_of(dst, what), value, order, previous)
+        return Symbol(previous) if previous else None
+    if wants_previous:
+        raise mistake(f"{what} on a tile has no previous value to return", "update single elements in a loop")
+
+    if not _is_tile(value):
+        operand = Scalar(converted(value, target.buffer.dtype, f"the value of {what}"))
+        parts = (operand.expr, *target.starts, *target.extents)
+        is_shared = not tracer.innermost(Kind.PARALLEL) and not any(map(tracer.varies_by_thread, parts))
+        for (point,) in elements(tracer, target, is_shared=is_shared):
+            _update(tracer, op, point, operand, order)
+        return None
+    source, target = paired(tracer, what, value, dst)
+    if is_within_one_iteration(tracer, source, target):
+        for from_point, to_point in elements(tracer, source, target, is_shared=False):
+            _update(tracer, op, to_point, from_point.load(), order)
+    else:
+        tracer.emit(ir.Copy(source, target, op, span=here()))
+    return None
+
+
+@builtin
+def atomic_add(
+    dst: object,
+    value: object,
+    memory_order: object = None,
+    return_prev: object = False,
+    use_tma: object = False,
+    annotations: object = None,
+) -> Scalar | None:
+    """Add to an element in one step, or elementwise if either side is a buffer or a slice."""
+    return _atomic("add", dst, value, memory_order, return_prev)
+
+
+@builtin
+def atomic_max(
+    dst: object,
+    value: object,
+    memory_order: object = None,
+    return_prev: object = False,
+    annotations: object = None,
+) -> Scalar | None:
+    return _atomic("max", dst, value, memory_order, return_prev)
+
+
+@builtin
+def atomic_min(
+    dst: object,
+    value: object,
+    memory_order: object = None,
+    return_prev: object = False,
+    annotations: object = None,
+) -> Scalar | None:
+    return _atomic("min", dst, value, memory_order, return_prev)

@@ -1,0 +1,297 @@
+"""Traces a Python function into a `PrimFunc`; `T.prim_func` and `T.macro`."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import inspect
+from collections import ChainMap
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from types import FunctionType
+from typing import Any
+
+from tilery import ir
+from tilery.errors import Span
+from tilery.ir import Body, Buffer, PrimFunc, Scope, Var
+from tilery.ir.traversal import free_vars
+from tilery.language import source
+from tilery.language.activation import Activation
+from tilery.language.buffers import Array, Variable
+from tilery.language.declarations import Ref, define_parameter, make_parameter
+from tilery.language.diagnostics import Traced, builtin, describe, explain, here, mistake
+from tilery.language.names import Unreadable
+from tilery.language.rewriter import ACTIVATION, rewrite
+from tilery.language.scalars import Scalar, Symbol, is_run_time
+from tilery.language.tracer import Tracer, active, current, is_dynamic_size
+
+_HOST_STATEMENTS = (ir.Bind, ir.Assert, ir.DeclBuffer, ir.Break, ir.Continue, ir.Launch)
+
+
+class TracedFunction:
+    """A user's function, with what it takes to run its body against a tracer. Make it at decoration."""
+
+    def __init__(self, function: object, decorator: str) -> None:
+        self.function = source.plain_function(function, decorator)
+        self.signature = inspect.signature(self.function)
+        self.tree = source.definition_of(self.function).tree
+        self.span = Span(self.function.__code__.co_filename, self.tree.lineno)
+        self._scope = source.annotation_scope(self.function)
+        parameters = (node for node in ast.walk(self.tree.args) if isinstance(node, ast.arg))
+        self._parameter_lines = {node.arg: node.lineno for node in parameters}
+        # The bare `name: annotation` statements that speak of parameters.
+        self.body_annotations = {
+            node.target.id: source.annotation_tree(node.annotation)
+            for node in source.own_nodes(self.tree.body)
+            if isinstance(node, ast.AnnAssign) and node.value is None and isinstance(node.target, ast.Name)
+            if node.target.id in self.signature.parameters
+        }
+
+    @functools.cached_property
+    def _twin(self) -> FunctionType:
+        return rewrite(self.function, self._scope)
+
+    def is_local(self, name: str) -> bool:
+        code = self.function.__code__
+        return name in code.co_varnames + code.co_cellvars
+
+    def span_of(self, parameter: str) -> Span:
+        return Span(self.span.file, self._parameter_lines.get(parameter, self.span.line))
+
+    def evaluate(self, expression: ast.expr, fallback: Mapping[str, Any]) -> Any:
+        """An annotation's value in the function's defining scope. `fallback` has the names missing there."""
+        code, cells = self.function.__code__, self.function.__closure__ or ()
+        names = dict(ChainMap(self._scope, self.function.__globals__, dict(fallback)))
+        for name, cell in zip(code.co_freevars, cells, strict=True):
+            with suppress(ValueError):  # The enclosing function has not assigned it yet.
+                names[name] = cell.cell_contents
+        return eval(compile(ast.Expression(expression), code.co_filename, "eval", dont_inherit=True), names)
+
+    def postponed_annotation(self, parameter: str) -> ast.expr | None:
+        """The annotation in the signature, if Python has kept it as text."""
+        if type(self.signature.parameters[parameter].annotation) is not str:
+            return None
+        node = next(n for n in ast.walk(self.tree.args) if isinstance(n, ast.arg) and n.arg == parameter)
+        if node.annotation is None or not (
+            self.function.__code__.co_flags & source.POSTPONED or isinstance(node.annotation, ast.Constant)
+        ):
+            return None
+        return source.annotation_tree(node.annotation)
+
+    def annotation(self, parameter: str, fallback: Mapping[str, Any]) -> Any:
+        """The annotation in the signature, or None."""
+        postponed = self.postponed_annotation(parameter)
+        if postponed is not None:
+            return self.evaluate(postponed, fallback)
+        annotation = self.signature.parameters[parameter].annotation
+        return None if annotation is inspect.Parameter.empty else annotation
+
+    def run(self, activation: Activation, arguments: Mapping[str, Any]) -> Any:
+        named = {name: activation.name(name, value) for name, value in arguments.items()}
+        bound = inspect.BoundArguments(self.signature, named)  # type: ignore[arg-type]
+        return self._twin(*bound.args, **bound.kwargs, **{ACTIVATION: activation})
+
+
+class Trace:
+    """One run of a function's body. Its parameters that are not in `static` are run-time ones."""
+
+    def __init__(self, traced: TracedFunction, static: Mapping[str, Any]) -> None:
+        self.traced, self.static = traced, static
+        self.tracer = Tracer(traced.span)
+        self.parameters: dict[str, Buffer | Var] = {}
+
+    def declare(self, name: str, annotation: Any, span: Span | None) -> Array | Scalar:
+        if name in self.parameters:
+            raise mistake(f"the parameter {name} is annotated twice", "remove one of the annotations", span)
+        parameter = self.parameters[name] = make_parameter(name, annotation, span)
+        define_parameter(self.tracer, parameter)
+        return Array(parameter) if isinstance(parameter, Buffer) else Scalar(parameter)
+
+    def _declare_in_body(self, name: str, value: Any, annotation: Any) -> Any:
+        return value if name in self.static else self.declare(name, annotation, here())
+
+    def _arguments(self) -> dict[str, Any]:
+        arguments = dict(self.static)
+        for name, parameter in self.traced.signature.parameters.items():
+            if name in arguments:
+                continue
+            span = self.traced.span_of(name)
+            if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+                raise mistake(f"a kernel cannot take `{parameter}`", "name and annotate each parameter", span)
+            if name in self.traced.body_annotations:
+                arguments[name] = Unreadable(
+                    f"the parameter {name} is used ahead of its annotation",
+                    f"put `{name}: T.Tensor(shape, dtype)` first, and get its sizes from T.const or T.dynamic",
+                )
+            else:
+                arguments[name] = self.declare(name, self.traced.annotation(name, arguments), span)
+        return arguments
+
+    def run(self) -> PrimFunc:
+        token = active.set(self.tracer)
+        try:
+            result = self.traced.run(Activation(self.tracer, self._declare_in_body), self._arguments())
+            return self._finish(result)
+        except Exception as error:
+            raise explain(error, self.traced.span)  # noqa: B904 (`explain` sets the cause)
+        finally:
+            active.reset(token)
+
+    def _finish(self, result: object) -> PrimFunc:
+        tracer, traced = self.tracer, self.traced
+        body = tracer.close(tracer.blocks[0])
+        declared = (self.parameters.get(name) for name in traced.signature.parameters)
+        parameters = (*filter(None, declared), *tracer.outputs)
+        self._check_sizes()
+        if any(isinstance(node, ir.Launch) for node in _host_statements(body)):
+            _check_host(body)
+        outputs = tuple(map(parameters.index, self._returned(result)))
+        return PrimFunc(traced.function.__name__, parameters, body, outputs, span=traced.span)
+
+    def _returned(self, result: object) -> list[Buffer]:
+        values = [] if result is None else list(result) if isinstance(result, tuple | list) else [result]
+        returns = [node for node in source.own_nodes(self.traced.tree.body) if isinstance(node, ast.Return)]
+        span = Span(self.traced.span.file, returns[-1].lineno) if returns else self.traced.span
+        returned: list[Buffer] = []
+        for value in values:
+            if not isinstance(value, Array) or value.buffer not in self.tracer.outputs:
+                raise mistake(
+                    f"a kernel can return only tensors made by T.empty, not {describe(value)}",
+                    "declare the result with T.empty(shape, dtype), or write to a parameter and return nothing",
+                    span,
+                )
+            if value.buffer in returned:
+                raise mistake(f"{value.name} is returned twice", "return each output once", span)
+            returned.append(value.buffer)
+        for output in self.tracer.outputs:
+            if output not in returned:
+                raise mistake(
+                    f"{output.name} is made by T.empty, but is not returned",
+                    "return it, or use T.alloc_global for scratch memory",
+                    output.span,
+                )
+        return returned
+
+    def _check_sizes(self) -> None:
+        known = free_vars(tuple(self.parameters.values()))
+        used = dict(self.tracer.sizes_used)
+        for output in self.tracer.outputs:
+            used.update(dict.fromkeys(free_vars(output.shape), output.span))
+        by_name: dict[str, Var] = {}
+        for var in filter(is_dynamic_size, (*known, *used)):
+            if by_name.setdefault(var.name, var) is not var:
+                raise mistake(
+                    f"the dynamic size {var.name} is declared as both {by_name[var.name].dtype} and {var.dtype}",
+                    "give it one dtype, or use two names",
+                    self.traced.span,
+                )
+        for var, span in used.items():
+            if var not in known:
+                raise mistake(
+                    f"the size {var.name} cannot be read from the arguments",
+                    "use it in the shape or the strides of a tensor parameter, or pass it as a scalar parameter",
+                    span,
+                )
+
+
+def _host_statements(body: Body) -> list[ir.Stmt]:
+    """The statements outside the launches, without the control flow around them."""
+    found: list[ir.Stmt] = []
+    for statement in body:
+        if isinstance(statement, ir.If):
+            found += _host_statements(statement.then_body + statement.else_body)
+        elif isinstance(statement, ir.For | ir.While):
+            found += _host_statements(statement.body)
+        else:
+            found.append(statement)
+    return found
+
+
+def _check_host(body: Body) -> None:
+    for statement in _host_statements(body):
+        if isinstance(statement, ir.Allocate):
+            if statement.buffer.scope is not Scope.GLOBAL:
+                raise mistake(
+                    f"{statement.buffer.name} is on chip, but is allocated outside T.Kernel",
+                    "move it inside `with T.Kernel(...)`, or use T.alloc_global for memory that launches share",
+                    statement.span,
+                )
+        elif not isinstance(statement, _HOST_STATEMENTS):
+            raise mistake(
+                "this statement is outside T.Kernel, where memory can only be read",
+                "move it inside `with T.Kernel(...)`",
+                statement.span,
+            )
+
+
+@builtin
+def prim_func(
+    func: Callable[..., Any] | None = None, *, private: bool = False, check_well_formed: bool = False
+) -> Any:
+    """Trace a function into a program, now."""
+    if func is None:
+        return prim_func
+    traced = TracedFunction(func.__func__ if inspect.ismethod(func) else func, "T.prim_func")
+    static = {next(iter(traced.signature.parameters)): func.__self__} if inspect.ismethod(func) else {}
+    return Trace(traced, static).run()
+
+
+@builtin
+def macro(func: Callable[..., Any] | None = None, *, hygienic: bool = True) -> Any:
+    """Make a function whose body is traced at each call, as part of the calling kernel."""
+    if func is None:
+        return macro
+    if inspect.ismethod(func):
+        return functools.partial(macro(func.__func__), func.__self__)
+    if getattr(func, "__name__", None) == "<lambda>":
+        return func  # It has no statements to trace.
+    traced = TracedFunction(func, "T.macro")
+    references = [name for name in traced.signature.parameters if _is_reference(traced, name)]
+
+    @functools.wraps(traced.function)
+    def expand(*args: Any, **kwargs: Any) -> Any:
+        what = f"the macro {traced.function.__name__}"
+        tracer = current(what)
+        tracer.check_unconditional(what)
+        try:
+            bound = traced.signature.bind(*args, **kwargs)
+        except TypeError as error:
+            parameters = ", ".join(traced.signature.parameters)
+            raise mistake(f"{what}: {error}", f"its parameters are ({parameters})") from None
+        bound.apply_defaults()
+        arguments = {
+            name: _by_reference(name, value) if name in references else _by_value(tracer, name, value)
+            for name, value in bound.arguments.items()
+        }
+        suggested_name = tracer.suggested_name
+        result = traced.run(Activation(tracer), arguments)
+        tracer.suggested_name = suggested_name
+        return result
+
+    return expand
+
+
+def _is_reference(traced: TracedFunction, parameter: str) -> bool:
+    postponed = traced.postponed_annotation(parameter)
+    if postponed is None:
+        return traced.annotation(parameter, {}) is Ref
+    # Other annotations of a macro are not checked, and need not even evaluate.
+    return any(getattr(node, "attr", getattr(node, "id", None)) == "Ref" for node in ast.walk(postponed))
+
+
+def _by_value(tracer: Tracer, name: str, value: Any) -> Any:
+    if not isinstance(value, Scalar) or not is_run_time(value) or isinstance(value.expr, Var):
+        return Scalar(value.expr) if isinstance(value, Symbol) else value
+    origin = value.origin if value.origin and value.origin.indices else None
+    return Scalar(tracer.bind(name, value.expr), origin)
+
+
+def _by_reference(name: str, value: Any) -> Any:
+    if not isinstance(value, Scalar) and isinstance(value, Traced):
+        return value
+    if not isinstance(value, Scalar) or value.origin is None or isinstance(value.expr, Var):
+        raise mistake(
+            f"{name} is a T.Ref, so it needs something to assign to, but got {describe(value)}",
+            "pass a T.alloc_var, or an element such as A[i]",
+        )
+    return Variable(value.origin)

@@ -1,0 +1,141 @@
+"""The typing rules of arithmetic: which dtype a literal has, and which two operands meet in."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import reduce
+
+from tilery import dtypes
+from tilery.dtypes import DType
+from tilery.ir import Expr, build
+from tilery.ir.build import Operand
+from tilery.language.diagnostics import mistake
+
+_SYMBOLS = {
+    **{"floordiv": "//", "floormod": "%", "shl": "<<", "shr": ">>"},
+    **{"bit_and": "&", "bit_or": "|", "bit_xor": "^", "bit_not": "~"},
+}
+_ARITHMETIC = ("add", "sub", "mul", "neg", "abs")
+_DIVISIONS = ("floordiv", "floormod", "truncdiv", "truncmod")
+_SHIFTS = ("shl", "shr")
+_BITWISE = ("bit_and", "bit_or", "bit_xor", "bit_not", "popcount", "clz", *_SHIFTS)
+
+
+def dtype_of(value: Operand) -> DType:
+    if isinstance(value, Expr):
+        return value.dtype
+    if isinstance(value, bool):
+        return dtypes.bool_
+    if isinstance(value, float):
+        return dtypes.float32
+    for dtype in (dtypes.int32, dtypes.int64, dtypes.uint64):
+        if dtype.min_value <= value <= dtype.max_value:
+            return dtype
+    raise mistake(f"the integer {value} does not fit in 64 bits", "write it as a float, or make it smaller")
+
+
+def common_dtype(a: DType, b: DType) -> DType:
+    if a == b or b.kind == "bool":
+        return a
+    if a.kind == "bool":
+        return b
+    if a.is_float != b.is_float:
+        return a if a.is_float else b
+    if a.bits != b.bits:
+        return a if a.bits > b.bits else b
+    if a.is_float:
+        return dtypes.float16
+    return a if a.kind == "uint" else b
+
+
+def convert(value: Operand, dtype: DType) -> Expr:
+    """A literal goes straight to `dtype`, so a float64 keeps all of its digits."""
+    return build.cast(value, dtype) if isinstance(value, Expr) else build.const(value, dtype)
+
+
+def typed(value: Operand) -> Expr:
+    return convert(value, dtype_of(value))
+
+
+def promoted(operands: Sequence[Operand]) -> DType:
+    return reduce(common_dtype, map(dtype_of, operands))
+
+
+def _call(op: str, operands: Sequence[Operand], dtype: DType) -> Expr:
+    return build.call(op, *(convert(operand, dtype) for operand in operands))
+
+
+def operate(op: str, *operands: Operand) -> Expr:
+    """Apply an operator to operands of any dtypes."""
+    dtype = promoted(operands)
+    if dtype.is_float and op in _DIVISIONS + _BITWISE:
+        raise mistake(
+            f"{_SYMBOLS.get(op, f'T.{op}')} takes integers, but an operand is {dtype}",
+            "convert the operand with T.cast; for floats there are /, T.floor and T.fmod",
+        )
+    if op == "div" and not dtype.is_float:
+        raise mistake(
+            "/ is ambiguous on run-time integers",
+            "use // for the floor, or convert one side first: T.cast(a, T.float32) / b",
+        )
+    if op in _BITWISE:
+        typed_operands = [operand for operand in operands if isinstance(operand, Expr)]
+        if any(operand.dtype.is_integer for operand in typed_operands):
+            dtype = promoted(typed_operands)
+        if op in _SHIFTS and not isinstance(operands[1], Expr) and not 0 <= operands[1] <= dtype.bits:
+            operands = (operands[0], 64)  # Every bit goes; a larger count might wrap to a small one.
+    if dtype.kind == "bool":
+        if op == "bit_not":
+            op = "not"
+        elif op in (*_ARITHMETIC, *_DIVISIONS, *_SHIFTS, "popcount", "clz"):
+            dtype = dtypes.int32
+    return _call(op, operands, dtype)
+
+
+def operate_on_floats(op: str, *operands: Operand) -> Expr:
+    """Apply a maths function. Integers count as float32."""
+    dtype = promoted(operands)
+    return _call(op, operands, dtype if dtype.is_float else dtypes.float32)
+
+
+def power(base: Operand, exponent: Operand) -> Expr:
+    """Integer powers stay integers, and a square is a product."""
+    dtype = promoted((base, exponent))
+    count = build.as_int(exponent) if isinstance(exponent, Expr) else exponent
+    if dtype.is_float and count == 2:
+        return _call("mul", (base, base), dtype)
+    if dtype.is_integer and isinstance(count, int) and 0 <= count <= 64:
+        factors = [convert(base, dtype)] * count or [build.const(1, dtype)]
+        return reduce(lambda a, b: build.call("mul", a, b), factors)
+    return operate_on_floats("pow", base, exponent)
+
+
+def truth(value: Operand) -> Expr:
+    """Whether a number is not zero."""
+    expr = typed(value)
+    return expr if expr.dtype.kind == "bool" else build.call("ne", expr, 0)
+
+
+def select(condition: Operand, if_true: Operand, if_false: Operand) -> Expr:
+    dtype = promoted((if_true, if_false))
+    return build.select(truth(condition), convert(if_true, dtype), convert(if_false, dtype))
+
+
+def signed_difference(a: Expr, b: Expr) -> Expr:
+    """`a - b` for sizes and indices, in a dtype in which it can be negative."""
+    dtype = promoted((a, b, 0))
+    return _call("sub", (a, b), dtype if dtype.kind == "int" else dtypes.int64)
+
+
+def ceil_divide(a: Operand, b: Operand) -> Expr:
+    dtype = common_dtype(promoted((a, b)), dtypes.int8)
+    if dtype.is_float:
+        raise mistake(f"T.ceildiv takes integers, but an operand is {dtype}", "for floats, use T.ceil(a / b)")
+    a, b = convert(a, dtype), convert(b, dtype)
+    divisor = build.as_int(b)
+    if divisor == 1:
+        return a
+    if divisor is not None and divisor > 0 and build.as_int(a) is None and dtype.bits >= 32:
+        return build.call("floordiv", build.call("add", a, divisor - 1), b)
+    inexact = build.call("ne", build.call("floormod", a, b), 0)
+    return build.call("add", build.call("floordiv", a, b), build.cast(inexact, dtype))
