@@ -52,6 +52,7 @@ INTRINSICS: dict[str, Intrinsic] = {
     **_rows("sin cos tan asin acos atan sinh cosh tanh floor ceil trunc round", Intrinsic(1, _FLOAT)),
     **_rows("isnan isinf isfinite", Intrinsic(1, _FLOAT, Result.BOOL)),
     "reinterpret": Intrinsic(1, _ANY, Result.GIVEN),
+    "sync_threads": Intrinsic(0, _ANY, Result.GIVEN, has_effect=True),
     # The rest come from lowering.
     "check_index": Intrinsic(2, _INTEGER),  # (index, size): the index, or a fault
     "round_to_odd": Intrinsic(1, _FLOAT, Result.GIVEN),  # float64 to float32, on the way to a half
