@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import itertools
 from dataclasses import replace
-from functools import reduce
 from typing import Any
 
 from tilery.abi.plan import AllocateOutput, Dispatch, Plan
-from tilery.arith import simplify
 from tilery.compiler.sizes import plan_size_checks
 from tilery.errors import CompileError
 from tilery.ir import (
@@ -165,36 +163,17 @@ class _Splitter:
             self._owners[buffer.data] = buffer
         else:
             self._views.append(node)
-        return [*steps, *self._check_fits(node), node]
-
-    def _check_fits(self, node: Allocate | DeclBuffer) -> list[Stmt]:
-        """Run-time checks of the sizes that the verifier could not check."""
-        buffer, owner = node.buffer, self._owners[node.buffer.data]
-        sizes = [build.call("ge", size, 0) for size in buffer.shape + (buffer.strides or ())]
-        spare = simplify(build.call("sub", _span_bytes(owner), _span_bytes(buffer)))
-        forward = [build.call("ge", stride, 0) for stride in owner.strides or ()]
-        checks = {
-            f"{buffer.name} has a negative size or stride": build.all_of(sizes),
-            f"the view {buffer.name} reaches outside {owner.name}": build.all_of(
-                [*forward, build.call("ge", spare, 0)]
-            ),
-        }
-        return [
-            Assert(test, message, span=node.span) for message, test in checks.items() if test != build.TRUE
-        ]
+        is_valid = build.all_of(build.call("ge", size, 0) for size in buffer.shape + (buffer.strides or ()))
+        if is_valid != build.TRUE:
+            steps.append(Assert(is_valid, f"{buffer.name} has a negative size", span=node.span))
+        return [*steps, node]
 
     def _launch(self, launch: Launch) -> list[Stmt]:
         steps: list[Stmt] = []
         launch = replace(launch, grid=self._read_once(launch.grid, "blocks", steps))
-        nodes = list(walk(launch))
-        used = {node for node in nodes if isinstance(node, Buffer)}
+        used = {node for node in walk(launch) if isinstance(node, Buffer)}
         views = tuple(view for view in self._views if view.buffer in used)
         free = free_vars((*views, launch))
-        for node in nodes:
-            if isinstance(node, DeclBuffer) and node.buffer.data in self._owners:
-                sizes = node.buffer.shape + (node.buffer.strides or ())
-                if free_vars(sizes).keys() <= free.keys() and not _loads(sizes):
-                    steps += self._check_fits(node)
 
         # A function's only launch keeps the function's whole signature.
         wanted: dict[Node, None] = dict.fromkeys(self._func.params if self._has_one_launch else ())
@@ -210,17 +189,3 @@ class _Splitter:
         params: tuple[Buffer | Var, ...] = (*buffers, *scalars)
         self.launches.append(PrimFunc(self._func.name, params, (*views, launch), span=self._func.span))
         return [*steps, Dispatch(len(self.launches) - 1, params, launch.grid, span=launch.span)]
-
-
-def _span_bytes(buffer: Buffer) -> Expr:
-    """From the first element to the end of the last, for strides that are not negative."""
-    count = reduce(lambda a, b: build.call("mul", a, b), buffer.shape, _ONE)
-    if buffer.strides is not None:
-        reach = _ONE
-        for extent, stride in zip(buffer.shape, buffer.strides, strict=True):
-            reach = build.call("add", reach, build.call("mul", build.call("sub", extent, 1), stride))
-        count = build.select(build.call("gt", count, 0), reach, build.index(0))
-    return build.call("mul", count, buffer.dtype.bytes)
-
-
-_ONE: Expr = build.index(1)
