@@ -59,7 +59,7 @@ def test_each_mistake_names_the_parameter_what_was_expected_and_what_came():
         ((2.0, x, 1, misaligned(8)), "usable in place, but is not aligned to its 4-byte elements"),
         (
             (2.0, x, 1, y.astype(y.dtype.newbyteorder())),
-            "usable in place, but is not in this machine's byte order",
+            "f4, which is not in this machine's byte order",
         ),
         ((2.0, x, 1), "takes 4 arguments (alpha, X, shift, Y), but got 3: Y missing"),
         ((2.0, x, 1, y, y), "takes 4 arguments (alpha, X, shift, Y), but got 5"),
@@ -119,7 +119,6 @@ def test_an_integer_scalar_takes_exactly_the_range_of_its_dtype(dtype):
         ones(16)[::2],
         np.broadcast_to(np.float32(1), 8),
         misaligned(8),
-        np.ones(8, np.dtype(np.float32).newbyteorder()),
         np.ones(8, [("value", np.float32), ("flag", np.uint8)])["value"],
     ],
 )

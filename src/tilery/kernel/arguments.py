@@ -74,7 +74,7 @@ class ArgumentChecker:
                 if position in self._plan.written:
                     _check_writable(array, flaw)
                 elif flaw:
-                    inputs[position], copied[position] = np.array(array, param.dtype.numpy, order="C"), flaw
+                    inputs[position], copied[position] = array.copy(), flaw
             except Unusable as reason:
                 raise ArgumentError(f"{self._plan.name}: {param.name} {reason}") from None
         check_sizes(self._plan, list(inputs.values()))
@@ -152,9 +152,9 @@ class ArgumentChecker:
 
 
 def _check_type(param: Buffer, array: NDArray[Any]) -> None:
-    dtype = array.dtype if array.dtype.isnative else array.dtype.newbyteorder()
-    if dtype != param.dtype.numpy:
-        raise Unusable(f"must have dtype {param.dtype}, but has dtype {array.dtype}")
+    if array.dtype != param.dtype.numpy:
+        swapped = "" if array.dtype.isnative else ", which is not in this machine's byte order"
+        raise Unusable(f"must have dtype {param.dtype}, but has dtype {array.dtype}{swapped}")
     if array.ndim != len(param.shape):
         raise Unusable(
             f"must have rank {len(param.shape)} and shape {sizes_text(param.shape)}, "
@@ -164,8 +164,6 @@ def _check_type(param: Buffer, array: NDArray[Any]) -> None:
 
 def _layout_flaw(param: Buffer, array: NDArray[Any]) -> str | None:
     """Why the kernel cannot use this memory as it is."""
-    if not array.dtype.isnative:
-        return "is not in this machine's byte order"
     if not dense.has_whole_strides(array):
         return f"is not aligned to its {array.itemsize}-byte elements"
     if param.strides is None and not array.flags.c_contiguous:
