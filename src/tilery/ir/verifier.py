@@ -54,6 +54,8 @@ class _Verifier:
 
     def define_index(self, var: Var) -> None:
         self.define(var)
+        if isinstance(var.type, PointerType):
+            raise _error(f"the index {var.name} is a pointer")
         self.integers((var,), f"the variable {var.name}")
 
     def use(self, name: Var | Buffer) -> None:
@@ -86,7 +88,7 @@ class _Verifier:
                 f"{buffer.name} has {len(buffer.shape)} axes but {len(buffer.strides)} strides",
                 "give one stride for each axis",
             )
-        size_bytes = _static_bytes(buffer)
+        size_bytes = static_bytes(buffer)
         if buffer.scope is not Scope.GLOBAL and size_bytes is None:
             raise _error(
                 f"the {buffer.scope} buffer {buffer.name} has a run-time shape or strides",
@@ -161,6 +163,8 @@ class _Verifier:
             self.define(param.data if isinstance(param, Buffer) else param)
         for buffer in buffers:
             for node in walk(buffer.shape + (buffer.strides or ())):
+                if isinstance(node, Buffer) or any(node is other.data for other in buffers):
+                    raise _error(f"a size of {buffer.name} depends on another parameter's memory")
                 if isinstance(node, Var) and node not in self.defined:
                     self.define_index(node)
             self.declare(buffer)
@@ -218,7 +222,8 @@ class _Verifier:
                     )
                 if previous is not None:
                     self.define(previous)
-                    self.expect(previous, buffer.dtype, f"the previous value of {buffer.name}")
+                    if previous.type != nodes.PrimType(buffer.dtype):
+                        raise _error(f"the previous value of {buffer.name} must be {buffer.dtype}")
             case nodes.Evaluate(Call() as call):
                 _check_call(call)
                 for arg in call.args:
@@ -321,7 +326,8 @@ def _is_exact(value: bool | int | float, dtype: DType) -> bool:
     return build.const(value, dtype).value == value
 
 
-def _static_bytes(buffer: Buffer) -> int | None:
+def static_bytes(buffer: Buffer) -> int | None:
+    """The size of a contiguous buffer of constant shape."""
     if buffer.strides is not None or not all(isinstance(extent, Const) for extent in buffer.shape):
         return None
     return math.prod(build.static_ints(buffer.shape)) * buffer.dtype.bytes
