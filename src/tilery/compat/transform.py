@@ -1,5 +1,5 @@
 """`tilery.transform`."""
 
-from tilery import PassConfigKey
+from tilery.kernel import PassConfigKey
 
 __all__ = ["PassConfigKey"]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from enum import Enum
 from typing import Any
 
@@ -88,18 +88,23 @@ def _draw(shape: tuple[int, ...], dtype: DType, kind: TensorSupplyType, rng: np.
 
 
 def laid_out(array: Array, param: Param, values: Mapping[str, Any]) -> Array:
-    """`array` with the strides that `param` declares. A stride with no value is the next that is free."""
+    """`array` with the strides that `param` declares. Those with no value pack it."""
     if param.strides is None or not array.size:
         return array
-    strides = {
+    fixed = {
         axis: concrete_size(stride, values)
         for axis, stride in enumerate(param.strides)
         if all(name in values for name in size_names(stride))
     }
-    for axis in reversed(range(array.ndim)):
-        free = max((abs(stride) * array.shape[other] for other, stride in strides.items()), default=1)
-        strides.setdefault(axis, max(free, 1))
-    return _with_strides(array, [strides[axis] * array.itemsize for axis in range(array.ndim)])
+    return _with_strides(array, [stride * array.itemsize for stride in packed_strides(array.shape, fixed)])
+
+
+def packed_strides(shape: Sequence[int], fixed: Mapping[int, int]) -> list[int]:
+    """The `fixed` strides, and for each other axis, from the last, the least that steps over them all."""
+    strides = dict(fixed)
+    for axis in reversed(range(len(shape))):
+        strides.setdefault(axis, max([1, *(abs(stride) * shape[other] for other, stride in strides.items())]))
+    return [strides[axis] for axis in range(len(shape))]
 
 
 def copy_of(argument: Any) -> Any:

@@ -1,0 +1,5 @@
+"""The `tilery` command."""
+
+from tilery.cli.app import main
+
+__all__ = ["main"]

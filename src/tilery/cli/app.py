@@ -1,0 +1,92 @@
+"""The commands and their options."""
+
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from tilery.cli.doctor import doctor
+from tilery.cli.reporting import conclude
+from tilery.cli.run import run
+from tilery.cli.show import Stage, show
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+Reference = Annotated[
+    str,
+    typer.Argument(metavar="FILE[:KERNEL]", help="A Python file, and the kernel's name if it has several."),
+]
+Assignments = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[NAME=VALUE]...", help="Compile-time arguments, sizes and scalars."),
+]
+TargetOption = Annotated[
+    str | None, typer.Option("--target", "-t", metavar="TARGET", help='Such as "cpu" or "interpreter".')
+]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"tilery {version('tilery')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    _: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """Compile, run and inspect tile programs."""
+
+
+@app.command("run")
+def _run(
+    reference: Reference,
+    assignments: Assignments = None,
+    inputs: Annotated[
+        list[str] | None,
+        typer.Option("--input", "-i", metavar="NAME=FILE", help="Read a tensor from a .npy file."),
+    ] = None,
+    outputs: Annotated[
+        list[str] | None,
+        typer.Option("--output", "-o", metavar="NAME=FILE", help="Write a result to a .npy file."),
+    ] = None,
+    target: TargetOption = None,
+    check: Annotated[
+        bool, typer.Option("--check", help="Compare the results with the interpreter's.")
+    ] = False,
+    bench: Annotated[bool, typer.Option("--bench", help="Print the time, and GFLOP/s or GB/s.")] = False,
+    seed: Annotated[int, typer.Option(min=0, help="For the inputs that are made up.")] = 0,
+    as_json: Json = False,
+) -> None:
+    """Run a kernel on .npy files or on made-up inputs."""
+    lists = (assignments or [], inputs or [], outputs or [])
+    raise typer.Exit(conclude(lambda: run(reference, *lists, target, check, bench, seed), as_json))
+
+
+@app.command("show")
+def _show(
+    reference: Reference,
+    assignments: Assignments = None,
+    stage: Annotated[Stage, typer.Option(help="What to print.")] = Stage.SOURCE,
+    target: TargetOption = None,
+    as_json: Json = False,
+) -> None:
+    """Print a kernel's IR, source or definition."""
+    raise typer.Exit(conclude(lambda: show(reference, assignments or [], stage, target), as_json))
+
+
+@app.command("doctor")
+def _doctor(as_json: Json = False) -> None:
+    """Say what works on this machine, and how to get the rest."""
+    raise typer.Exit(conclude(doctor, as_json))
+
+
+def main() -> None:
+    app(prog_name="tilery")

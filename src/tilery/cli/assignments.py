@@ -1,0 +1,42 @@
+"""NAME=VALUE words on the command line."""
+
+from __future__ import annotations
+
+import ast
+import math
+from collections.abc import Iterable
+from typing import Any
+
+from tilery import dtypes
+from tilery.cli.reporting import UsageError
+
+_WORDS = {"true": True, "false": False, "none": None, "inf": math.inf, "-inf": -math.inf, "nan": math.nan}
+_DTYPES = {str(value): value for value in vars(dtypes).values() if isinstance(value, dtypes.DType)}
+
+
+def split_assignments(words: Iterable[str], form: str) -> dict[str, str]:
+    found: dict[str, str] = {}
+    for word in words:
+        name, _, text = word.partition("=")
+        if not name.isidentifier() or not text:
+            raise UsageError(f"cannot read {word!r}", hint=f"write it as {form}, with no spaces around the =")
+        if name in found:
+            raise UsageError(f"{name} is given twice, as {found[name]} and as {text}")
+        found[name] = text
+    return found
+
+
+def parse_values(words: Iterable[str]) -> dict[str, Any]:
+    return {name: _parse(text) for name, text in split_assignments(words, "NAME=VALUE").items()}
+
+
+def _parse(text: str) -> Any:
+    """A Python literal, true, false, none or a dtype; anything else stays text and is never evaluated."""
+    if text.lower() in _WORDS:
+        return _WORDS[text.lower()]
+    if text.removeprefix("T.") in _DTYPES:
+        return _DTYPES[text.removeprefix("T.")]
+    try:
+        return ast.literal_eval(text)
+    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        return text
