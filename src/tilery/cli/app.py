@@ -24,7 +24,7 @@ Reference = Annotated[
 ]
 Assignments = Annotated[
     list[str] | None,
-    typer.Argument(metavar="[NAME=VALUE]...", help="Compile-time arguments, sizes and scalars."),
+    typer.Argument(metavar="NAME=VALUE", help="Compile-time arguments, sizes and scalars."),
 ]
 TargetOption = Annotated[
     str | None, typer.Option("--target", "-t", metavar="TARGET", help='Such as "cpu" or "interpreter".')

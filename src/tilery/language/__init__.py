@@ -22,6 +22,7 @@ from tilery.dtypes import (
     uint64,
 )
 from tilery.dtypes import bool_ as bool
+from tilery.language import fp8 as fp8
 from tilery.language import hints as _hints
 from tilery.language import script_forms as ir
 from tilery.language.allocation import (
@@ -231,7 +232,8 @@ __all__ = [
     "bitwise_xor",
     "bool",
     "c2d_im2col",
-    "call", "cast",
+    "call",
+    "cast",
     "cdiv",
     "ceil",
     "ceildiv",

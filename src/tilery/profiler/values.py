@@ -36,7 +36,9 @@ def value_of(expr: Expr, known: Mapping[Var, Array], tensors: Mapping[Var, Array
                 return evaluate.apply(op, [visit(arg) for arg in args], node.dtype)
             case BufferLoad(buffer, indices) if tensors and buffer.data in tensors:
                 array = tensors[buffer.data]
-                if (array.shape, array.dtype) == (tuple(map(visit, buffer.shape)), buffer.dtype.numpy):
+                # Not through a view of another shape or type.
+                same = map(np.all, map(np.equal, map(visit, buffer.shape), array.shape))
+                if array.ndim == len(indices) and array.dtype == buffer.dtype.numpy and all(same):
                     return _load(array, [visit(index).astype(np.int64) for index in indices])
         raise UnknownValue
 
