@@ -101,7 +101,9 @@ class Analyzer:
 
     def _inequalities(self, op: str, a: Expr, b: Expr) -> list[Linear] | None:
         """Forms that are all nonnegative exactly when the comparison holds."""
-        if op == "ne" or not a.dtype.is_integer or not (self.is_exact(a) and self.is_exact(b)):
+        if op == "ne" or not a.dtype.is_integer or a.dtype.lanes > 1:
+            return None
+        if not (self.is_exact(a) and self.is_exact(b)):
             return None
         excess = self.linear(a) - self.linear(b)
         return {
@@ -193,12 +195,14 @@ class Analyzer:
 
     def simplify(self, expr: Expr) -> Expr:
         """An equal expression, with its integer arithmetic simplified and known conditions decided."""
-        if expr.dtype.is_integer and isinstance(expr, Var | Call | Cast | Select):
+        if isinstance(expr, Var | Call | Cast | Select) and expr.dtype.is_integer and expr.dtype.lanes == 1:
             return self.linear(expr).to_expr(expr.dtype)
         return self._simplify_operands(expr)
 
     def _simplify_operands(self, expr: Expr) -> Expr:
         match expr:
+            case Var() | Const():
+                return expr
             case Select(condition, if_true, if_false):
                 condition = self.simplify(condition)
                 if isinstance(condition, Const):

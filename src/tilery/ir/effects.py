@@ -73,3 +73,9 @@ def memory_read(tree: Tree) -> set[Var]:
 def memory_written(tree: Tree) -> set[Var]:
     """The `data` of each buffer that is written."""
     return {access.buffer.data for access in accesses(tree) if access.writes}
+
+
+def commute(a: Tree, b: Tree) -> bool:
+    """Whether neither writes memory that the other reads or writes."""
+    written = memory_written(a)
+    return written.isdisjoint(memory_read(b)) and (written | memory_read(a)).isdisjoint(memory_written(b))

@@ -62,7 +62,10 @@ INTRINSICS: dict[str, Intrinsic] = {
     "lane": Intrinsic(2, _ANY, Result.GIVEN),  # (vector, constant position)
     "shuffle": Intrinsic(None, _ANY, Result.GIVEN),  # (a, b, constant positions in a followed by b)
     **_rows("any all", Intrinsic(1, _BOOL, Result.GIVEN)),
-    **_rows("reduce_add reduce_bit_and reduce_bit_or reduce_bit_xor", Intrinsic(1, _ANY, Result.GIVEN)),
+    **_rows(
+        "reduce_add reduce_min reduce_max reduce_bit_and reduce_bit_or reduce_bit_xor",
+        Intrinsic(1, _ANY, Result.GIVEN),
+    ),
     **_rows(
         "reduce_min_ordered reduce_max_ordered reduce_min_nan reduce_max_nan",
         Intrinsic(1, _ANY, Result.GIVEN),

@@ -1,0 +1,42 @@
+"""The passes that take one launch to what the C printer prints."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial, update_wrapper
+
+from tilery.backends.cpu.fuse import fuse_loops
+from tilery.backends.cpu.gemm import lower_gemms
+from tilery.backends.cpu.legalize import legalize_arithmetic, lower_block_atomics, refuse_unsupported_types
+from tilery.backends.cpu.threads import split_threads
+from tilery.backends.cpu.tile_ops import lower_tile_ops
+from tilery.backends.cpu.vectorize import vectorize
+from tilery.ir import PrimFunc
+from tilery.passes.check_races import check_races
+from tilery.passes.guard_accesses import guard_accesses
+from tilery.passes.runner import Pass
+from tilery.passes.simplify import simplify
+from tilery.passes.version_loops import version_loops
+from tilery.targets.cpu import CpuModel
+
+
+def pipeline(cpu: CpuModel) -> list[Pass]:
+    def for_cpu(step: Callable[[PrimFunc, CpuModel], PrimFunc]) -> Pass:
+        return update_wrapper(partial(step, cpu=cpu), step)  # type: ignore[call-arg]
+
+    return [
+        refuse_unsupported_types,
+        simplify,  # Writes out names in indices, which every analysis below reads.
+        check_races,
+        split_threads,  # Needs whole tile operations, to tell them from per-thread code.
+        for_cpu(lower_gemms),  # Turns copies into packing, so it precedes their lowering.
+        lower_tile_ops,
+        lower_block_atomics,
+        legalize_arithmetic,
+        simplify,
+        fuse_loops,  # Before any loop is split into versions.
+        version_loops,
+        simplify,  # Decides the user's own guards in the interior versions.
+        guard_accesses,
+        for_cpu(vectorize),  # Last: it turns guards into masks, and its accesses are raw addresses.
+    ]

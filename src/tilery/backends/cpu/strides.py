@@ -1,0 +1,49 @@
+"""How far an access moves in memory when a loop counter steps."""
+
+from __future__ import annotations
+
+from tilery.arith import Analyzer
+from tilery.ir import Body, Buffer, Var, build
+from tilery.ir.effects import Access, accesses
+from tilery.ir.traversal import free_vars
+
+# Stands for a run-time size or stride.
+_LARGE = 1 << 12
+
+
+def exact_strides(buffer: Buffer) -> list[int | None]:
+    """The buffer's strides in elements, with None for those known only at run time."""
+    if buffer.strides is not None:
+        return [build.as_int(each) for each in buffer.strides]
+    strides: list[int | None] = [1]
+    for size in map(build.as_int, reversed(buffer.shape[1:])):
+        strides.insert(0, None if size is None or strides[0] is None else strides[0] * size)
+    return strides[: len(buffer.shape)]
+
+
+def stride(access: Access, var: Var, known: Analyzer) -> int:
+    """An estimate, in elements. A counter under a division or a load counts as moving its axis by one."""
+    return sum(
+        abs((_LARGE if axis_stride is None else axis_stride) * known.linear(index).terms.get(var, 1))
+        for index, axis_stride in zip(access.indices or (), exact_strides(access.buffer), strict=False)
+        if var in free_vars(index)
+    )
+
+
+def cheapest_last(counters: tuple[Var, ...], body: Body, known: Analyzer) -> tuple[Var, ...]:
+    """Order independent loops so that the innermost walks memory in the smallest steps."""
+    if len(counters) < 2:
+        return counters
+    found = accesses(body)
+
+    def jumps(var: Var) -> int:
+        if known.bounds(var)[1] < 1:
+            return _LARGE
+        steps = [(stride(access, var, known), access.writes) for access in found]
+        # A loop that moves no store would only repeat it.
+        return sum((2 + writes) * min(step, 16) for step, writes in steps if step > 1) + sum(
+            32 for step, writes in steps if writes and not step
+        )
+
+    innermost = min(reversed(counters), key=jumps)
+    return (*(var for var in counters if var is not innermost), innermost)

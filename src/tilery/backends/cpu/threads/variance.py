@@ -1,0 +1,93 @@
+"""Which values and memory can differ between the threads of a block."""
+
+from __future__ import annotations
+
+from tilery.ir import (
+    Allocate,
+    Atomic,
+    Bind,
+    Body,
+    Break,
+    Buffer,
+    Continue,
+    For,
+    If,
+    Launch,
+    Parallel,
+    Scope,
+    Stmt,
+    Var,
+    While,
+)
+from tilery.ir.effects import own_accesses
+from tilery.ir.traversal import Tree, children, walk
+
+
+def is_per_thread(buffer: Buffer) -> bool:
+    return buffer.scope in (Scope.LOCAL, Scope.VAR)
+
+
+class Variance:
+    """`varying` holds variables, and the `data` of per-thread memory whose copies can differ.
+
+    Per-thread memory that is not varying has the same contents in every thread, so one copy serves.
+    """
+
+    def __init__(self, launch: Launch) -> None:
+        threads = zip(launch.thread_vars, launch.threads, strict=True)
+        self.varying: set[Var] = {var for var, extent in threads if extent > 1}
+        count = -1
+        while self.varying and count != len(self.varying):
+            count = len(self.varying)
+            self._body(launch.body, diverged=False, iteration_memory=None)
+
+    def varies(self, tree: Tree) -> bool:
+        return any(
+            (node.data if type(node) is Buffer else node) in self.varying
+            for node in walk(tree)
+            if type(node) in (Var, Buffer)
+        )
+
+    def loop_diverges(self, loop: For | While) -> bool:
+        """Whether threads that enter `loop` together can part ways for the rest of an iteration."""
+        header = (loop.start, loop.stop) if isinstance(loop, For) else loop.condition
+        return self.varies(header) or self._jumps_apart(loop.body, False)
+
+    def _jumps_apart(self, body: Body, diverged: bool) -> bool:
+        return any(
+            self._jumps_apart(node.then_body + node.else_body, diverged or self.varies(node.condition))
+            if isinstance(node, If)
+            else diverged and isinstance(node, Break | Continue)
+            for node in body
+        )
+
+    def _body(self, body: Body, diverged: bool, iteration_memory: set[Var] | None) -> None:
+        for node in body:
+            self._statement(node, diverged, iteration_memory)
+
+    def _statement(self, node: Stmt, diverged: bool, iteration_memory: set[Var] | None) -> None:
+        """Inside a `Parallel`, `iteration_memory` is what its body has allocated."""
+        match node:
+            case Bind(var, value):
+                if self.varies(value):
+                    self.varying.add(var)
+            case Allocate(buffer) if iteration_memory is not None:
+                iteration_memory.add(buffer.data)
+            case If(condition, then_body, else_body):
+                self._body(then_body + else_body, diverged or self.varies(condition), iteration_memory)
+            case For() | While():
+                parts = self.loop_diverges(node)
+                if parts and isinstance(node, For):
+                    self.varying.add(node.var)
+                self._body(node.body, diverged or parts, iteration_memory)
+            case Parallel():
+                self._body(node.body, False, set())
+            case _:
+                if isinstance(node, Atomic) and node.previous and iteration_memory is None:
+                    self.varying.add(node.previous)
+                for access in own_accesses(node):
+                    data = access.buffer.data
+                    if access.writes and is_per_thread(access.buffer):
+                        by_iteration = iteration_memory is not None and data not in iteration_memory
+                        if diverged or by_iteration or self.varies(tuple(children(node))):
+                            self.varying.add(data)
