@@ -3,29 +3,30 @@
 from __future__ import annotations
 
 import difflib
-import math
+import functools
 import re
 from collections.abc import Callable
 from typing import Any, ClassVar, Literal
 
-import ml_dtypes
 import numpy as np
 
 from tilery.errors import CompileError
 
 Kind = Literal["bool", "int", "uint", "float"]
 
-_ELEMENTS: dict[str, tuple[Kind, type]] = {
-    "bool": ("bool", np.bool_),
-    **{f"int{bits}": ("int", getattr(np, f"int{bits}")) for bits in (8, 16, 32, 64)},
-    **{f"uint{bits}": ("uint", getattr(np, f"uint{bits}")) for bits in (8, 16, 32, 64)},
-    "float16": ("float", np.float16),
-    "bfloat16": ("float", ml_dtypes.bfloat16),
-    "float32": ("float", np.float32),
-    "float64": ("float", np.float64),
-    "float8_e4m3fn": ("float", ml_dtypes.float8_e4m3fn),
-    "float8_e5m2": ("float", ml_dtypes.float8_e5m2),
+_ELEMENTS: dict[str, tuple[Kind, int]] = {
+    "bool": ("bool", 8),
+    **{f"int{bits}": ("int", bits) for bits in (8, 16, 32, 64)},
+    **{f"uint{bits}": ("uint", bits) for bits in (8, 16, 32, 64)},
+    "float16": ("float", 16),
+    "bfloat16": ("float", 16),
+    "float32": ("float", 32),
+    "float64": ("float", 64),
+    "float8_e4m3fn": ("float", 8),
+    "float8_e5m2": ("float", 8),
 }
+# The types that NumPy lacks, and the largest finite value of each.
+_SMALL_FLOATS = {"bfloat16": float.fromhex("0x1.fep127"), "float8_e4m3fn": 448.0, "float8_e5m2": 57344.0}
 _ALIASES = {
     "float": "float32",
     "half": "float16",
@@ -46,7 +47,6 @@ class DType(str):
     kind: Kind
     bits: int
     lanes: int
-    numpy: np.dtype[Any]
 
     # What calling a dtype does. The front end sets it, since a cast builds IR.
     convert: ClassVar[Callable[[Any, DType], Any]]
@@ -64,9 +64,7 @@ class DType(str):
                 hint=f"did you mean {close[0]!r}?" if close else f"use one of {', '.join(_ELEMENTS)}",
             )
         self = super().__new__(cls, name)
-        self.kind, scalar_type = _ELEMENTS[element]
-        self.numpy = np.dtype(scalar_type)
-        self.bits = self.numpy.itemsize * 8
+        self.kind, self.bits = _ELEMENTS[element]
         self.lanes = lanes
         return _instances.setdefault(name, self)
 
@@ -75,6 +73,16 @@ class DType(str):
 
     def __call__(self, value: Any) -> Any:
         return DType.convert(value, self)
+
+    @functools.cached_property
+    def numpy(self) -> np.dtype[Any]:
+        """NumPy's dtype of an element."""
+        if self.element not in _SMALL_FLOATS:
+            return np.dtype(str(self.element))
+        # Importing it can take ten times as long as importing NumPy.
+        import ml_dtypes
+
+        return np.dtype(getattr(ml_dtypes, self.element))
 
     @property
     def bytes(self) -> int:
@@ -100,7 +108,7 @@ class DType(str):
     def max_value(self) -> int | float:
         """The largest finite value."""
         if self.is_float:
-            return float(ml_dtypes.finfo(self.numpy).max)
+            return _SMALL_FLOATS.get(self.element) or float(np.finfo(self.numpy).max)
         return 1 if self.kind == "bool" else (1 << (self.bits - (self.kind == "int"))) - 1
 
     @property
@@ -112,7 +120,7 @@ class DType(str):
 
     @property
     def has_infinity(self) -> bool:
-        return self.is_float and math.isinf(self.numpy.type(math.inf))
+        return self.is_float and self.element != "float8_e4m3fn"
 
     def as_torch(self) -> Any:
         import torch

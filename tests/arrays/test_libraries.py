@@ -78,7 +78,7 @@ def test_torch_tensors_come_back_as_torch_tensors(torch, dtype):
         for view in (x, x[3:], x[:0], x[::2]):
             torch.testing.assert_close(kernel(view), view * 2, rtol=0, atol=0)
     x.resize_(100)  # `Tensor.numpy` would have made this fail.
-    assert kernel(Foreign(x[:3])).dtype == np.dtype(dtype)
+    assert kernel(Foreign(x[:3])).dtype.name == dtype
 
 
 def test_libraries_may_be_mixed_and_overlap_is_seen_across_them(torch):

@@ -88,7 +88,7 @@ def test_arguments_may_be_passed_by_name():
 
 def test_a_scalar_may_come_in_any_wrapping():
     kernel = tilery.compile(programs.axpy())
-    alphas = [2, np.float32(2), np.float64(2), np.int8(2), np.array(2.0), np.dtype("bfloat16").type(2)]
+    alphas = [2, np.float32(2), np.float64(2), np.int8(2), np.array(2.0), T.bfloat16.numpy.type(2)]
     for alpha, shift in itertools.product(alphas, [1, True, np.uint64(1), np.array(1), np.True_]):
         y = ones(8)
         kernel(alpha, ones(8), shift, y)

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import ctypes
+from typing import Any
+
+import numpy as np
 
 from tilery.dtypes import DType
 
@@ -42,8 +45,11 @@ def type_code(dtype: DType) -> int:
     return _NAME_CODES[dtype] if dtype in _NAME_CODES else _KIND_CODES[dtype.kind]
 
 
-def type_name(dtype: DLDataType) -> str | None:
-    """NumPy's name for the type, if it has one."""
-    names = {code: f"{kind}{dtype.bits}" for kind, code in _KIND_CODES.items()}
-    names |= {code: name for name, code in _NAME_CODES.items() if DType(name).bits == dtype.bits}
-    return names.get(dtype.code) if dtype.lanes == 1 and dtype.bits >= 8 else None
+def numpy_dtype(dtype: DLDataType) -> np.dtype[Any] | None:
+    if dtype.lanes != 1:
+        return None
+    for name, code in _NAME_CODES.items():
+        if (code, DType(name).bits) == (dtype.code, dtype.bits):
+            return DType(name).numpy
+    names = [f"{kind}{dtype.bits}" for kind, code in _KIND_CODES.items() if code == dtype.code]
+    return np.dtype(names[0]) if names and dtype.bits >= 8 and names[0] in np.sctypeDict else None

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tilery.abi.dlpack import DLManagedTensorVersioned, DLTensor, type_name
+from tilery.abi.dlpack import DLManagedTensorVersioned, DLTensor, numpy_dtype
 
 _HOST_DEVICES = {1, 3, 11}  # the CPU, and the pinned memory of CUDA and ROCm
 _DEVICE_NAMES = {2: "CUDA", 4: "OpenCL", 7: "Vulkan", 8: "Metal", 10: "ROCm", 13: "CUDA", 15: "WebGPU"}
@@ -58,12 +58,11 @@ def view_capsule(capsule: object) -> NDArray[Any]:
             raise Unusable(f"uses DLPack {managed.major}, and only version 1 is supported")
         tensor, flags = managed.tensor, managed.flags
     _check_device(tensor.device_type)
-    dtype_name = type_name(tensor.dtype)
-    if dtype_name not in np.sctypeDict:
+    dtype = numpy_dtype(tensor.dtype)
+    if dtype is None:
         raise Unusable(
             f"has an unsupported dtype (DLPack code {tensor.dtype.code}, {tensor.dtype.bits} bits)"
         )
-    dtype = np.dtype(dtype_name)
     shape = tuple(tensor.shape[: tensor.ndim]) if tensor.ndim else ()
     if 0 in shape:
         return np.empty(shape, dtype)

@@ -6,10 +6,10 @@ import functools
 import sys
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from tilery.arrays.dlpack import Unusable, view_capsule
+from tilery.dtypes import DType
 
 
 def is_tensor(value: object) -> bool:
@@ -61,21 +61,21 @@ def export_plain_tensor(value: Any, accept_gradient: bool) -> object | None:
     return capsule
 
 
-def new_tensor(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
+def new_tensor(shape: tuple[int, ...], dtype: DType) -> Any:
     empty, torch_dtype, cpu = _allocator(dtype)
     return empty(shape, dtype=torch_dtype, device=cpu)
 
 
 @functools.cache
-def _allocator(dtype: np.dtype[Any]) -> tuple[Any, Any, Any]:
+def _allocator(dtype: DType) -> tuple[Any, Any, Any]:
     torch = sys.modules["torch"]
-    return torch.empty, getattr(torch, dtype.name), torch.device("cpu")
+    return torch.empty, dtype.as_torch(), torch.device("cpu")
 
 
 def as_tensor(array: NDArray[Any]) -> Any:
     torch = sys.modules["torch"]
     if array.size == 0:
-        return new_tensor(array.shape, array.dtype)
+        return new_tensor(array.shape, DType(array.dtype))
     if array.dtype.isbuiltin == 2:  # a type of ml_dtypes, which `from_numpy` does not know
         return torch.from_numpy(array.view(f"int{array.itemsize * 8}")).view(getattr(torch, array.dtype.name))
     return torch.from_numpy(array)

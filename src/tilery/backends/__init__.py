@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol
 from numpy.typing import NDArray
 
 from tilery.abi import Artifact, CompileOptions, KernelDefinition, Plan
+from tilery.dtypes import DType
 from tilery.passes.runner import Pass
 
 __all__ = ["Backend", "Executable", "ForeignArrays", "NewArray", "Sources"]
@@ -25,7 +26,7 @@ class ForeignArrays(NamedTuple):
     """How a direct call takes and makes arrays that are not NumPy's."""
 
     export: Callable[[Any], object | None]  # gives a DLPack capsule, or None to decline
-    new: NewArray
+    new: Callable[[tuple[int, ...], DType], Any]
 
 
 class Executable(Protocol):

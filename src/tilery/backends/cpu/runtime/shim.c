@@ -30,6 +30,7 @@ void *PyLong_AsVoidPtr(PyObject *);
 PyObject *PyLong_FromLongLong(long long);
 PyObject *PyObject_CallFunction(PyObject *, const char *, ...);
 PyObject *PyObject_CallFunctionObjArgs(PyObject *, ...);
+PyObject *PyObject_GetAttrString(PyObject *, const char *);
 int PyObject_RichCompareBool(PyObject *, PyObject *, int);
 PyObject *PyObject_Type(PyObject *);
 PyObject *PyTuple_GetItem(PyObject *, ptrdiff_t);
@@ -49,7 +50,8 @@ typedef struct {
 } ndarray_fields;
 
 typedef struct {
-  PyObject *numpy_dtype;
+  PyObject *tilery_dtype;
+  PyObject *numpy_dtype; /* null until it is needed, since finding it may import ml_dtypes */
   DLDataType dtype;
   int32_t position;
   int32_t rank; /* -1 for a scalar */
@@ -60,14 +62,15 @@ enum { INTEGER_TYPES = 2, REAL_TYPES = 5 };
 
 typedef struct {
   tl_entry_point *entry;
-  const tl_param *inputs, *outputs;
+  tl_param *inputs, *outputs;
   int32_t input_count, output_count, total_rank, threads;
   int64_t header_bytes;
   PyObject *ndarray, *none, *declined;
   PyObject *number_types[REAL_TYPES]; /* the integers first */
   PyObject *raise_fault;
-  PyObject *new_ndarray, *new_foreign; /* (shape, dtype[, strides]) -> array */
-  PyObject *export_foreign;            /* array -> DLPack capsule, or None */
+  PyObject *new_ndarray;    /* (shape, NumPy dtype) -> array */
+  PyObject *new_foreign;    /* (shape, Tilery dtype) -> array */
+  PyObject *export_foreign; /* array -> DLPack capsule, or None */
 } tl_kernel;
 
 typedef union {
@@ -101,11 +104,17 @@ static const ndarray_fields *as_ndarray(const tl_kernel *kernel, PyObject *objec
   return is_any_of(object, &kernel->ndarray, 1) ? (void *)((char *)object + kernel->header_bytes) : NULL;
 }
 
-/* The readers give 0 to decline, and may leave a Python error set. */
+/* Borrowed from the Tilery dtype, which keeps it for good. */
+static PyObject *numpy_dtype(tl_param *param) {
+  if (!param->numpy_dtype) Py_DecRef(param->numpy_dtype = PyObject_GetAttrString(param->tilery_dtype, "numpy"));
+  return param->numpy_dtype;
+}
 
-static int read_ndarray(const tl_param *param, const ndarray_fields *array, DLTensor *tensor, int64_t *sizes) {
-  if (array->dtype != param->numpy_dtype && PyObject_RichCompareBool(array->dtype, param->numpy_dtype, PY_EQ) != 1)
-    return 0;
+/* The readers give 0 to decline, or when they have set a Python error. */
+
+static int read_ndarray(tl_param *param, const ndarray_fields *array, DLTensor *tensor, int64_t *sizes) {
+  PyObject *dtype = numpy_dtype(param);
+  if (!dtype || (array->dtype != dtype && PyObject_RichCompareBool(array->dtype, dtype, PY_EQ) != 1)) return 0;
   if (array->ndim != param->rank || (param->is_written && !(array->flags & NPY_ARRAY_WRITEABLE))) return 0;
   *tensor = (DLTensor){array->data, {TL_DEVICE_CPU, 0}, array->ndim, param->dtype, sizes, sizes + array->ndim, 0};
   const int item_shift = __builtin_ctz(param->dtype.bits / 8);
@@ -182,11 +191,12 @@ static int32_t allocate(tl_services *services, int32_t position, DLTensor *tenso
   int32_t index = 0;
   while (kernel->outputs[index].position != position) index++;
   hold_gil(call);
-  PyObject *shape = tuple_of(tensor->shape, tensor->ndim);
+  tl_param *param = &kernel->outputs[index];
+  PyObject *dtype = call->new_array == kernel->new_foreign ? param->tilery_dtype : numpy_dtype(param);
+  PyObject *shape = dtype ? tuple_of(tensor->shape, tensor->ndim) : NULL;
   PyObject *strides = shape && tensor->strides ? tuple_of(tensor->strides, tensor->ndim) : NULL;
   PyObject *array = NULL, *capsule = NULL;
-  if (!PyErr_Occurred())
-    array = PyObject_CallFunctionObjArgs(call->new_array, shape, kernel->outputs[index].numpy_dtype, strides, NULL);
+  if (!PyErr_Occurred()) array = PyObject_CallFunctionObjArgs(call->new_array, shape, dtype, strides, NULL);
   Py_DecRef(shape);
   Py_DecRef(strides);
   if (!array) return TL_STATUS_NO_MEMORY;
@@ -248,7 +258,7 @@ static PyObject *invoke(PyObject *self, PyObject *const *objects, ptrdiff_t coun
   int capsule_count = 0, accepted = 1;
 
   for (ptrdiff_t i = 0; accepted && i < count; i++) {
-    const tl_param *param = &kernel->inputs[i];
+    tl_param *param = &kernel->inputs[i];
     arguments[i] = &values[i];
     if (param->rank < 0) {
       if (is_checked) arguments[i] = as_ndarray(kernel, objects[i])->data;

@@ -29,7 +29,8 @@ _NUMBER_TYPES = (int, np.integer, float, np.float32, np.float16)
 
 class _Param(ctypes.Structure):
     _fields_ = (
-        ("numpy_dtype", ctypes.py_object),
+        ("tilery_dtype", ctypes.py_object),
+        ("numpy_dtype", ctypes.c_void_p),
         ("dtype", DLDataType),
         *((name, ctypes.c_int32) for name in ("position", "rank", "is_written")),
     )
@@ -103,7 +104,7 @@ class LoadedKernel:
             param = self._plan.params[position]
             rank = len(param.shape) if isinstance(param, Buffer) else -1
             dtype = DLDataType(type_code(param.dtype), param.dtype.bits, 1)
-            described[slot] = _Param(param.dtype.numpy, dtype, position, rank, position in self._plan.written)
+            described[slot] = _Param(param.dtype, None, dtype, position, rank, position in self._plan.written)
         return described
 
 
