@@ -44,7 +44,7 @@ class Analyzer:
     """What is known about the integers at one point of a program. `assuming` gives a narrower one."""
 
     def __init__(self, definitions: Mapping[Var, Expr] | None = None) -> None:
-        self._definitions = definitions or {}
+        self._definitions = {} if definitions is None else definitions
         self._ranges: dict[Expr, Bounds] = {}
         self._facts: tuple[Linear, ...] = ()  # each is >= 0
         self._products: dict[frozenset[tuple[Expr, int]], Expr] = {}

@@ -166,7 +166,7 @@ class JITFunction:
     # Without running
 
     def compile(self, /, *args: Any, **kwargs: Any) -> Kernel:
-        """The kernel for these arguments. Constants given by keyword stand in for an eager function's tensors."""
+        """The kernel for these arguments. Constants, given by keyword, can stand in for the tensors."""
         return self._kernel(args, kwargs, runs=False)[1]
 
     def get_tir(self, /, *args: Any, **kwargs: Any) -> PrimFunc:
@@ -183,7 +183,7 @@ class JITFunction:
         num_workers: int | None = None,
         ignore_error: bool = False,
     ) -> list[Any]:
-        """`compile` with each dict of keywords or tuple of arguments. With `ignore_error`, a failure gives None."""
+        """`compile` each dict of keywords or tuple of arguments. With `ignore_error`, failures give None."""
         return compile_each(self.compile, configs, num_workers, ignore_error)
 
 
@@ -278,7 +278,7 @@ def jit(
 
     def decorate(function: Any) -> Any:
         if isinstance(function, PrimFunc):
-            return compile(function, target=target, **options)
+            return JITFunction(lambda: function, target, options)
         if isinstance(function, staticmethod | classmethod):
             return type(function)(decorate(function.__func__))
         if not callable(function):

@@ -19,7 +19,7 @@ _OWN_KEYS = frozenset({int, str, type(None)})
 
 def key_of(value: Any) -> Hashable:
     """Python holds 1, 1.0 and True equal, and 0.0 and -0.0 too. A kernel does not."""
-    kind = type(value)
+    kind: Any = type(value)
     if kind in _OWN_KEYS:
         return value  # type: ignore[no-any-return]
     if kind is bool or kind is DType:

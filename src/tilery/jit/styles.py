@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 
 from tilery.arrays import dense
 from tilery.arrays.dlpack import Unusable
-from tilery.errors import ArgumentError, CompileError, Span
+from tilery.errors import ArgumentError, CompileError
 from tilery.ir import PrimFunc
 from tilery.jit.keys import key_of
 from tilery.language import eager, source
+from tilery.language.declarations import TensorType
 from tilery.language.diagnostics import describe
 from tilery.language.eager import Source
 from tilery.language.program import TracedFunction
@@ -61,14 +62,14 @@ class Factory:
         self.name: str = getattr(function, "__name__", "the factory")
         inner = inspect.unwrap(function)
         self._scope = source.annotation_scope(inner) if isinstance(inner, FunctionType) else {}
-        self._span: Span | None = source.span_of(inner.__code__) if isinstance(inner, FunctionType) else None
+        self._code = inner.__code__ if isinstance(inner, FunctionType) else None
 
     def request(self, args: tuple[Any, ...], kwargs: dict[str, Any], *, runs: bool) -> Request:
         return Request(key_of(_bind(self, args, kwargs)), lambda: self._trace(args, kwargs))
 
     def _trace(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> PrimFunc:
         try:
-            with source.inheriting(self._scope):
+            with source.inheriting(self._code, self._scope):
                 program = self.function(*args, **kwargs)
         except NotTracingError:
             if self.fallback is None:
@@ -79,7 +80,7 @@ class Factory:
                 f"{self.name} must return a @T.prim_func, but returned {describe(program)}",
                 hint="end it with `return main`, where main is decorated with @T.prim_func; "
                 "or make it the kernel itself, with `with T.Kernel(...)` in its body",
-                span=self._span,
+                span=source.span_of(self._code) if self._code else None,
             )
         self.fallback = None
         return program
@@ -144,7 +145,7 @@ class Eager:
             )
         value = arguments[place.parameter]
         try:
-            rank = value.ndim if hasattr(value, "ndim") else dense.view(value).ndim
+            rank = len(value.shape) if hasattr(value, "shape") else dense.view(value).ndim
             if rank == place.rank:
                 return measure(value, place.is_stride, place.axis)
         except Unusable as error:
@@ -157,6 +158,8 @@ class Eager:
 
 def measure(value: Any, is_stride: bool, axis: int) -> int:
     """A size of any library's array, or a stride in elements."""
+    if isinstance(value, TensorType):  # It may stand in for an array that is only compiled for.
+        return value.measure(is_stride, axis)
     if not is_stride:
         return int((value.shape if hasattr(value, "shape") else dense.view(value).shape)[axis])
     if callable(getattr(value, "stride", None)):

@@ -22,6 +22,7 @@ from tilery.dtypes import (
     uint64,
 )
 from tilery.dtypes import bool_ as bool
+from tilery.ir import PrimFunc
 from tilery.language import fp8 as fp8
 from tilery.language import hints as _hints
 from tilery.language import script_forms as ir
@@ -114,7 +115,7 @@ from tilery.language.functions import max_ as max
 from tilery.language.functions import min_ as min
 from tilery.language.functions import pow_ as pow
 from tilery.language.functions import round_ as round
-from tilery.language.hints import annotate_layout, assume, evaluate, import_source, use_swizzle
+from tilery.language.hints import annotate_layout, assume, device_assert, evaluate, import_source, use_swizzle
 from tilery.language.launch import (
     Kernel,
     get_block_binding,
@@ -139,7 +140,7 @@ from tilery.language.loops import (
     unroll,
     vectorized,
 )
-from tilery.language.missing import missing_name as _missing_name
+from tilery.language.missing import look_up as _look_up
 from tilery.language.program import macro, prim_func
 from tilery.language.reductions import (
     cummax,
@@ -154,6 +155,7 @@ from tilery.language.reductions import (
     reduce_min,
     reduce_sum,
 )
+from tilery.language.scalars import Scalar as PrimExpr
 from tilery.language.script_forms import call
 from tilery.language.tile_ops import GemmWarpPolicy, clear, copy, fill, gemm, im2col
 from tilery.layout import Fragment, Layout
@@ -187,6 +189,8 @@ __all__ = [
     "Parallel",
     "Persistent",
     "Pipelined",
+    "PrimExpr",
+    "PrimFunc",
     "Ref",
     "Select",
     "Serial",
@@ -248,6 +252,7 @@ __all__ = [
     "cummax",
     "cumsum",
     "dec_max_nreg",
+    "device_assert",
     "disable_warp_group_reg_alloc",
     "double",
     "dtype",
@@ -368,7 +373,7 @@ def __getattr__(name: str) -> _Any:
         return globals()[unmangled]
     if name.startswith("__") and name.endswith("__"):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    raise _missing_name(name, __all__)
+    return _look_up(name, __all__)
 
 
 def __dir__() -> list[str]:

@@ -116,12 +116,20 @@ def alloc_buffer(
 
 
 @builtin
-def alloc_var(dtype: object, init: object = None, scope: str = "local.var") -> Variable:
-    """A mutable scalar for each thread. Without `init` it is 0 when the block starts."""
+def alloc_var(dtype: object, *args: object, init: object = None, scope: object = "local.var") -> Variable:
+    """A mutable scalar for each thread. Without `init` it is 0 when the block starts.
+
+    `init` and `scope` may also be positional: a string is the scope.
+    """
     tracer = current("T.alloc_var")
     tracer.check_unconditional("T.alloc_var")
-    if isinstance(init, str):
-        init, scope = None, init
+    for given in args:
+        if isinstance(given, str):
+            scope = given
+        elif init is None:
+            init = given
+        else:
+            raise mistake("T.alloc_var is given two initial values", "write T.alloc_var(dtype, init=value)")
     _scope(scope)
     buffer = new_buffer(suggested_name("variable"), (), element_dtype(dtype), Scope.VAR)
     if init is None:
@@ -136,7 +144,7 @@ def alloc_var(dtype: object, init: object = None, scope: str = "local.var") -> V
 
 def _size_bits(shape: tuple[Expr, ...], dtype: DType) -> Any:
     factors = [plain(build.cast(size, dtypes.int64)) for size in shape]
-    return math.prod(factors, start=dtype.bits)  # type: ignore[arg-type]
+    return math.prod(factors, start=dtype.bits)
 
 
 def make_view(what: str, source: Buffer, shape: tuple[Expr, ...], dtype: DType, *, is_whole: bool) -> Array:

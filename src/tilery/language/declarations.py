@@ -15,7 +15,7 @@ from tilery.ir.traversal import rewrite
 from tilery.language.allocation import make_view, new_buffer, shape_of, sizes
 from tilery.language.buffers import Array, Memory, suggested_name
 from tilery.language.diagnostics import Traced, builtin, describe, mistake
-from tilery.language.scalars import Scalar, Symbol, element_dtype
+from tilery.language.scalars import Scalar, Symbol, element_dtype, static_int
 from tilery.language.tracer import Tracer, active, current, dynamic_sizes
 
 
@@ -31,14 +31,17 @@ class TensorType(Traced):
     def describe(self) -> str:
         return "the annotation T.Tensor(...)"
 
-    def __getitem__(self, key: object) -> NoReturn:
+    def measure(self, is_stride: bool, axis: int) -> int:
+        array = Array(new_buffer("tensor", self.shape, self.dtype, Scope.GLOBAL, self.strides))
+        return static_int((array.strides if is_stride else array.shape)[axis], "a size that gives a T.const")
+
+    def _refuse(self, *others: object) -> NoReturn:
         raise mistake(
             "T.Tensor(...) describes a parameter, and has no memory of its own",
-            "annotate a parameter with it (`A: T.Tensor(...)`), or make a tensor with T.empty or T.alloc_global",
+            "write `A: T.Tensor(...)` for a parameter, or make a tensor with T.empty or T.alloc_global",
         )
 
-    def __setitem__(self, key: object, value: object) -> NoReturn:
-        self[key]
+    __getitem__ = __setitem__ = _refuse
 
 
 class Annotation:
@@ -55,6 +58,9 @@ class Annotation:
     def __getitem__(self, key: Any) -> Any:
         is_bare_shape = not isinstance(key, tuple) or all(isinstance(each, int | Scalar) for each in key)
         return self(key) if is_bare_shape else self(*key)
+
+    def __instancecheck__(self, value: object) -> bool:
+        return isinstance(value, Array)
 
     def __repr__(self) -> str:
         return f"T.{self.name}"

@@ -46,8 +46,8 @@ def unsupported(what: str, hint: str) -> CompileError:
     return mistake(f"{what} is not supported", hint)
 
 
-def warn(message: str, span: Span | None = None) -> None:
-    file, line = span or here() or ("<unknown>", 0)
+def warn(message: str, span: Span | None) -> None:
+    file, line = span or ("<unknown>", 0)
     warnings.warn_explicit(message, TileryWarning, file, line)
 
 

@@ -5,15 +5,21 @@ from __future__ import annotations
 import ast
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 from tilery.errors import ArgumentError, Span
 from tilery.ir import PrimFunc
+from tilery.ir.traversal import free_vars
 from tilery.language.buffers import Array
 from tilery.language.declarations import TensorType, is_run_time_annotation
 from tilery.language.diagnostics import SLIPS, mistake
 from tilery.language.program import Trace, TracedFunction
 from tilery.language.scalars import Scalar
+from tilery.language.tracer import is_dynamic_size
+
+# Values for the placeholders, tried until the statements ahead of the annotations go through.
+_GUESSES = (1024, 128, 64, 32, 1)
 
 
 class Source(NamedTuple):
@@ -51,9 +57,8 @@ class _Placeholder(int):
 
     name: str
 
-    def __new__(cls, name: str) -> _Placeholder:
-        # Divisible by the usual tile sizes, so that the statements ahead of the annotations go through.
-        self = super().__new__(cls, 1024)
+    def __new__(cls, value: int, name: str) -> _Placeholder:
+        self = super().__new__(cls, value)
         self.name = name
         return self
 
@@ -66,10 +71,10 @@ class _Surveyed(BaseException):
 
 
 class _FirstRun(Trace):
-    def __init__(self, traced: TracedFunction, static: Mapping[str, Any]) -> None:
+    def __init__(self, traced: TracedFunction, static: Mapping[str, Any], guess: int) -> None:
         super().__init__(traced, static)
         self.annotations: dict[str, TensorType] = {}
-        self.tracer.constant, self.tracer.on_kernel = _Placeholder, self._stop
+        self.tracer.constant, self.tracer.on_kernel = partial(_Placeholder, guess), self._stop
         self.tracer.checks_assertions = False
 
     def _stop(self) -> None:
@@ -84,13 +89,24 @@ class _FirstRun(Trace):
         return declared
 
 
+def _run_first(traced: TracedFunction, static: Mapping[str, Any]) -> _FirstRun:
+    failures = []
+    for guess in _GUESSES:
+        first = _FirstRun(traced, static, guess)
+        try:
+            with suppress(_Surveyed):
+                first.run()
+            return first
+        except Exception as error:
+            failures.append(error)
+    raise failures[0]
+
+
 def find_sources(traced: TracedFunction, static: Mapping[str, Any]) -> dict[str, Source]:
     """Run the body as far as its last annotation, with placeholders for the constants."""
     if not traced.body_annotations:
         return {}
-    first = _FirstRun(traced, static)
-    with suppress(_Surveyed):
-        first.run()
+    first = _run_first(traced, static)
     sources: dict[str, Source] = {}
     for parameter in filter(first.annotations.__contains__, traced.signature.parameters):
         for is_stride, sizes in zip((False, True), first.annotations[parameter].given, strict=True):
@@ -116,6 +132,7 @@ def specialise(traced: TracedFunction, static: Mapping[str, Any], constants: Map
     trace = Trace(traced, static)
     trace.tracer.constant = constant
     func = trace.run()
+    unused -= {var.name for var in free_vars(func.params) if is_dynamic_size(var)}  # Any value suits those.
     if unused:
         raise unknown_keyword(traced, min(unused))
     return func

@@ -11,9 +11,11 @@ from collections.abc import Callable
 from tilery import dtypes
 from tilery.arith import Analyzer
 from tilery.ir import Buffer, BufferLoad, Call, Cast, Const, Expr, Select, Var, build
-from tilery.ir.traversal import map_children
+from tilery.ir.traversal import map_children, walk
 
 _EXACT_OPS = frozenset({"add", "sub", "mul", "neg", "floordiv", "floormod", "min", "max"})
+# A name whose definition is larger, written out, stays opaque: chains of names can grow exponentially.
+_MAX_DEFINITION_NODES = 200
 
 
 class IndexFacts:
@@ -22,12 +24,16 @@ class IndexFacts:
         self._version = version
         self._symbols: dict[object, Var] = {}
         self._definitions: dict[Var, Expr] = {}
+        self._sizes: dict[Var, int] = {}
         self._analyzer = Analyzer(self._definitions)
 
     def bind(self, var: Var, value: Expr) -> None:
         if var.dtype.is_integer:
-            symbol = self._symbols[var] = build.var(var.name)
-            self._definitions[symbol] = self._exact(value)
+            exact = self._exact(value)
+            size = sum(self._sizes.get(node, 1) if isinstance(node, Var) else 1 for node in walk(exact))
+            if size <= _MAX_DEFINITION_NODES:
+                symbol = self._symbols[var] = build.var(var.name)
+                self._definitions[symbol], self._sizes[symbol] = exact, size
 
     def iterate(self, var: Var, start: Expr, stop: Expr) -> None:
         low, high = self.bounds(start)[0], self.bounds(stop)[1] - 1

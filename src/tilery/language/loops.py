@@ -38,7 +38,7 @@ class Loop(Traced):
 
     def __iter__(self) -> Iterator[NoReturn]:
         raise mistake(
-            f"Python cannot iterate over {self.name} here: it works only directly in a traced `for` statement",
+            f"Python cannot iterate over {self.name} here: only a traced `for` statement can",
             "decorate this function with @T.macro; in a comprehension, use range with compile-time bounds",
         )
 

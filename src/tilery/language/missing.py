@@ -1,57 +1,73 @@
-"""The errors for `T.` names that do not exist: misspelt ones, and TileLang's that are not supported."""
+"""TileLang's names that are not supported, and the errors for those and for misspelt ones."""
 
 from __future__ import annotations
 
 import difflib
 from collections.abc import Collection
 from fnmatch import fnmatchcase
+from typing import NoReturn
 
 from tilery.errors import CompileError
-from tilery.language.diagnostics import here
+from tilery.language.diagnostics import here, unsupported
 
-# By what to do instead. A name may be a pattern.
+# What to do instead, and the names or patterns that it goes for.
 _UNSUPPORTED = {
     "exchange values through T.alloc_shared, or reduce a tile with T.reduce_sum": """
-        sync_warp syncthreads_* get_lane_idx get_warp_* shfl_* tvm_warp_* any_sync all_sync ballot ballot_sync
-        activemask match_any_sync match_all_sync warp_reduce_* tvm_thread_allreduce comm_reducer attr
-        alloc_reducer reducer_init reducer_update finalize_reducer shuffle_elect""",
+        sync_warp syncthreads_* get_lane_idx get_warp_* shfl_* tvm_warp_* any_sync all_sync ballot
+        ballot_sync activemask match_any_sync match_all_sync warp_reduce_* tvm_thread_allreduce comm_reducer
+        attr alloc_reducer reducer_init reducer_update finalize_reducer shuffle_elect""",
     "split the work into several T.Kernel blocks, which run in order": "sync_grid sync_global",
     "use T.Persistent": "PersistentTileScheduler",
-    "use T.atomic_add, T.atomic_max or T.atomic_min": "atomic_or atomic_addx2 atomic_addx4 atomic_load atomic_store",
+    "use T.atomic_add, T.atomic_max or T.atomic_min": """
+        atomic_or atomic_addx2 atomic_addx4 atomic_load atomic_store""",
     "write it as a loop over the elements": "dp4a transpose any_of all_of",
     "guard the load with T.if_then_else": "annotate_safe_value",
     "pass the option to tilery.jit or tilery.compile": "annotate_pass_configs annotate_compile_flags",
     "annotate the parameter with T.Tensor, and take views with T.view": """
         make_tensor match_buffer decl_buffer access_ptr address_of tvm_access_ptr""",
     "store the value in a tensor and print that": "print",
-    "use `assert condition, message`": "device_assert",
     "pass random numbers in a tensor": "rng_*",
     "write the function as a @T.macro": "call_extern call_pure_extern call_intrin CUDASourceCodeKernel",
+    "use Python's own `if`, `else` and `while`": "If Then Else While",
     "use T.copy, T.gemm and T.Pipelined, and the compiler chooses the instructions": """
         alloc_barrier alloc_cluster_barrier mbarrier_* barrier_* create_list_of_mbarrier get_mbarrier tma_*
         async_copy ptx_* cp_async_* ws wgmma_* wait_wgmma warpgroup_* named_barrier_arrive ClusterKernel
-        block_rank_in_cluster cluster_* copy_cluster fence_* alloc_tmem alloc_descriptor alloc_*_desc tcgen05_*
-        clc_* WS* gemm_sp* mma_* *_blockscaled tvm_mfma* ptx cuda""",
+        block_rank_in_cluster cluster_* copy_cluster fence_* alloc_tmem alloc_descriptor alloc_*_desc
+        tcgen05_* clc_* WS* gemm_sp* mma_* *_blockscaled tvm_mfma* ptx cuda""",
     "write a tile program, with `with T.Kernel(...)`": """
-        device_entry cta_id* thread_id thread_id_in_wg warp_id warp_id_in_wg lane_id let block sblock axis init
-        launch_thread env_thread""",
-    "use float8_e4m3fn, float8_e5m2 or a wider dtype, and unpack narrower values from integers": """
-        float8_* float6_* float4_* tfloat32 int4 uint4""",
-    "use the element's dtype; the compiler vectorises loops": "*float[0-9]*x[0-9]* *int[0-9]*x[0-9]*",
+        device_entry cta_id* thread_id thread_id_in_wg warp_id warp_id_in_wg lane_id let block sblock axis
+        init launch_thread env_thread""",
 }
+_DTYPES = """
+    float8_e4m3 float8_e[3458]m[0-4]*fnu* float6_e[23]m[23]fn float4_e2m1fn* tfloat32 int4 uint4
+    *float[0-9]*x[0-9]* *int[0-9]*x[0-9]*"""
 
 
 class UnknownNameError(CompileError, AttributeError):
     """Also an AttributeError, so that `hasattr(T, name)` works."""
 
 
-def missing_name(name: str, known: Collection[str]) -> UnknownNameError:
-    for instead, names in _UNSUPPORTED.items():
-        if any(fnmatchcase(name, pattern) for pattern in names.split()):
-            return UnknownNameError(f"T.{name} is not supported", hint=instead, span=here())
+class UnsupportedDType(str):
+    """Files list such dtypes among their options, so naming one is fine. Using it is refused."""
+
+    def __call__(self, *values: object) -> NoReturn:
+        raise unsupported(f"the dtype {self}", "use a scalar dtype such as T.float32 or T.int8")
+
+
+def _is_among(name: str, patterns: str) -> bool:
+    return any(fnmatchcase(name, pattern) for pattern in patterns.split())
+
+
+def look_up(name: str, known: Collection[str]) -> UnsupportedDType:
+    """What `T.name` is, for a name that is not among the `known` ones."""
+    if _is_among(name, _DTYPES):
+        return UnsupportedDType(name)
+    for instead, patterns in _UNSUPPORTED.items():
+        if _is_among(name, patterns):
+            raise UnknownNameError(f"T.{name} is not supported", hint=instead, span=here())
     by_lower_case = {each.lower(): each for each in known}
     close = difflib.get_close_matches(name, known, n=1, cutoff=0.75) or [
         by_lower_case[each] for each in difflib.get_close_matches(name.lower(), by_lower_case, n=1)
     ]
     hint = f"did you mean T.{close[0]}?" if close else "dir(T) lists the names that exist"
-    return UnknownNameError(f"T.{name} does not exist", hint=hint, span=here())
+    raise UnknownNameError(f"T.{name} does not exist", hint=hint, span=here())

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 from tilery.errors import Span
 from tilery.language.buffers import Variable
-from tilery.language.diagnostics import Traced, here, mistake, warn
+from tilery.language.diagnostics import Traced, here, mistake
 from tilery.language.scalars import Scalar, is_run_time
 from tilery.language.tracer import Kind, Tracer
 
@@ -74,7 +74,7 @@ class Names:
         """Call this before assigning: Python would carry the value to the next iteration, and we do not."""
         old, loop = self.bindings.get(name), self._tracer.innermost(Kind.LOOP, Kind.PARALLEL)
         if old is not None and loop is not None and old.bound_at < loop.opened_at < old.read_at:
-            warn(
+            self._tracer.warnings[here()] = (
                 f"{name} is assigned in a run-time loop, but every iteration starts from its value before "
                 "the loop; to carry it, make it a T.alloc_var"
             )

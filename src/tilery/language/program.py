@@ -19,7 +19,7 @@ from tilery.language import source
 from tilery.language.activation import Activation
 from tilery.language.buffers import Array, Variable
 from tilery.language.declarations import Ref, define_parameter, make_parameter
-from tilery.language.diagnostics import Traced, builtin, describe, explain, here, mistake
+from tilery.language.diagnostics import Traced, builtin, describe, explain, here, mistake, warn
 from tilery.language.names import Unreadable
 from tilery.language.rewriter import ACTIVATION, rewrite
 from tilery.language.scalars import Scalar, Symbol, is_run_time
@@ -88,7 +88,7 @@ class TracedFunction:
 
     def run(self, activation: Activation, arguments: Mapping[str, Any]) -> Any:
         named = {name: activation.name(name, value) for name, value in arguments.items()}
-        bound = inspect.BoundArguments(self.signature, named)  # type: ignore[arg-type]
+        bound = inspect.BoundArguments(self.signature, named)
         return self._twin(*bound.args, **bound.kwargs, **{ACTIVATION: activation})
 
 
@@ -121,7 +121,7 @@ class Trace:
             if name in self.traced.body_annotations:
                 arguments[name] = Unreadable(
                     f"the parameter {name} is used ahead of its annotation",
-                    f"put `{name}: T.Tensor(shape, dtype)` first, and get its sizes from T.const or T.dynamic",
+                    f"put `{name}: T.Tensor(shape, dtype)` first, with sizes from T.const or T.dynamic",
                 )
             else:
                 arguments[name] = self.declare(name, self.traced.annotation(name, arguments), span)
@@ -131,11 +131,14 @@ class Trace:
         token = active.set(self.tracer)
         try:
             result = self.traced.run(Activation(self.tracer, self._declare_in_body), self._arguments())
-            return self._finish(result)
+            func = self._finish(result)
         except Exception as error:
             raise explain(error, self.traced.span)  # noqa: B904 (`explain` sets the cause)
         finally:
             active.reset(token)
+        for span, message in self.tracer.warnings.items():
+            warn(message, span)
+        return func
 
     def _finish(self, result: object) -> PrimFunc:
         tracer, traced = self.tracer, self.traced
@@ -157,7 +160,7 @@ class Trace:
             if not isinstance(value, Array) or value.buffer not in self.tracer.outputs:
                 raise mistake(
                     f"a kernel can return only tensors made by T.empty, not {describe(value)}",
-                    "declare the result with T.empty(shape, dtype), or write to a parameter and return nothing",
+                    "declare the result with T.empty(shape, dtype), or write to a parameter instead",
                     span,
                 )
             if value.buffer in returned:
@@ -181,7 +184,7 @@ class Trace:
         for var in filter(is_dynamic_size, (*known, *used)):
             if by_name.setdefault(var.name, var) is not var:
                 raise mistake(
-                    f"the dynamic size {var.name} is declared as both {by_name[var.name].dtype} and {var.dtype}",
+                    f"the dynamic size {var.name} is both {by_name[var.name].dtype} and {var.dtype}",
                     "give it one dtype, or use two names",
                     self.traced.span,
                 )
@@ -189,7 +192,7 @@ class Trace:
             if var not in known:
                 raise mistake(
                     f"the size {var.name} cannot be read from the arguments",
-                    "use it in the shape or the strides of a tensor parameter, or pass it as a scalar parameter",
+                    "use it in the shape or strides of a tensor parameter, or make it a scalar parameter",
                     span,
                 )
 
@@ -213,7 +216,7 @@ def _check_host(body: Body) -> None:
             if statement.buffer.scope is not Scope.GLOBAL:
                 raise mistake(
                     f"{statement.buffer.name} is on chip, but is allocated outside T.Kernel",
-                    "move it inside `with T.Kernel(...)`, or use T.alloc_global for memory that launches share",
+                    "move it inside `with T.Kernel(...)`, or use T.alloc_global to share it between launches",
                     statement.span,
                 )
         elif not isinstance(statement, _HOST_STATEMENTS):

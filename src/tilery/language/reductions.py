@@ -38,7 +38,7 @@ def _operands(
     if is_per_thread(source.buffer) != is_per_thread(target.buffer):
         raise mistake(
             f"{what} cannot mix a per-thread buffer with a tile of the block: "
-            f"{source.buffer.name} is {source.buffer.scope} and {target.buffer.name} is {target.buffer.scope}",
+            f"{source.buffer.name} is {source.buffer.scope}, {target.buffer.name} is {target.buffer.scope}",
             "make both T.alloc_fragment or T.alloc_shared, or both T.alloc_local",
         )
     if op.startswith("bit_") and (source.buffer.dtype.is_float or target.buffer.dtype.is_float):

@@ -164,7 +164,7 @@ class _Rewriter(ast.NodeTransformer):
         return _at(self.visit(node), node)  # type: ignore[no-any-return]
 
     def visit(self, node: ast.AST) -> Any:
-        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef | ast.pattern):
             return node
         result = super().visit(node)
         if result is node or not hasattr(node, "lineno"):
@@ -173,7 +173,10 @@ class _Rewriter(ast.NodeTransformer):
 
     def refresh(self, statement: ast.stmt) -> list[ast.stmt]:
         """Call this before `statement` is rewritten."""
-        names = (node for node in own_nodes([statement]) if isinstance(node, ast.Name))
+        nodes = list(own_nodes([statement]))
+        targets = (node.target for node in nodes if isinstance(node, ast.comprehension))
+        private = {part for target in targets for part in ast.walk(target)}
+        names = (node for node in nodes if isinstance(node, ast.Name) and node not in private)
         return [
             ast.If(_hook("is_stale", name), [_set(name, _hook("value_of", name))], [])
             for name in dict.fromkeys(node.id for node in names if isinstance(node.ctx, ast.Store))

@@ -99,8 +99,8 @@ class Scalar(Traced):
     __or__, __ror__ = _operators("bit_or")
     __xor__, __rxor__ = _operators("bit_xor")
     __lt__, __le__, __gt__, __ge__ = (_operators(op)[0] for op in ("lt", "le", "gt", "ge"))
-    __eq__ = _equality("eq")  # type: ignore[assignment]
-    __ne__ = _equality("ne")  # type: ignore[assignment]
+    __eq__ = _equality("eq")
+    __ne__ = _equality("ne")
     __hash__ = object.__hash__
 
     def __pow__(self, exponent: object) -> Scalar:

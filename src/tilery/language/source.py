@@ -8,6 +8,7 @@ import inspect
 import linecache
 import os
 import sys
+import threading
 import time
 import warnings
 from collections.abc import Iterator
@@ -26,8 +27,10 @@ POSTPONED = __future__.annotations.compiler_flag
 _STARTED = time.time()
 # The texts that each edited file has had, so that old code still finds its own source.
 _earlier_texts: dict[str, list[str]] = {}
-# What a running factory's own definition could see.
-_inherited: ContextVar[dict[str, Any] | None] = ContextVar("inherited", default=None)
+# Neither `catch_warnings` nor, in Python 3.11, `ast.parse` may run on two threads at once.
+_parsing = threading.RLock()
+# The code of the running factory, and what its own definition could see.
+_inherited: ContextVar[tuple[CodeType | None, dict[str, Any]]] = ContextVar("inherited")
 
 
 class Definition(NamedTuple):
@@ -114,7 +117,7 @@ def _read(file: str) -> tuple[str, bool]:
 @contextmanager
 def _quietly() -> Iterator[None]:
     """The text was compiled once already, and has had its warnings."""
-    with suppress(SyntaxError, ValueError), warnings.catch_warnings():
+    with _parsing, suppress(SyntaxError, ValueError), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         yield
 
@@ -128,7 +131,7 @@ def _definitions(text: str) -> dict[tuple[str, int], Definition]:
     while pending:
         node, class_name = pending.pop()
         if isinstance(node, ast.FunctionDef):
-            first_line = min(part.lineno for part in (node, *node.decorator_list))
+            first_line = node.decorator_list[0].lineno if node.decorator_list else node.lineno
             found[node.name, first_line] = Definition(node, class_name)
         inner = node.name if isinstance(node, ast.ClassDef) else class_name
         pending += [(child, inner) for child in ast.iter_child_nodes(node) if not isinstance(child, ast.expr)]
@@ -172,22 +175,23 @@ def annotation_scope(function: FunctionType) -> dict[str, Any]:
         return {}
     names = _annotation_names(definition.tree)
     scope: dict[str, Any] = {}
+    factory, inherited = _inherited.get((None, {}))
     code = function.__code__
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and names:
         if any(inner is code for inner in nested_code(frame.f_code)):
             code = frame.f_code
-            if frame.f_locals is not frame.f_globals:
-                scope = {name: value for name, value in frame.f_locals.items() if name in names} | scope
+            visible = {} if frame.f_locals is frame.f_globals else dict(frame.f_locals)
+            visible = inherited | visible if code is factory else visible
+            scope = {name: value for name, value in visible.items() if name in names} | scope
         frame = frame.f_back
-    inherited = (_inherited.get() or {}) if "<locals>" in function.__code__.co_qualname else {}
-    return {name: value for name, value in inherited.items() if name in names} | scope
+    return scope
 
 
 @contextmanager
-def inheriting(scope: dict[str, Any]) -> Iterator[None]:
+def inheriting(factory: CodeType | None, scope: dict[str, Any]) -> Iterator[None]:
     """Run a factory whose enclosing frames, which `scope` was taken from, may have returned."""
-    token = _inherited.set(scope)
+    token = _inherited.set((factory, scope))
     try:
         yield
     finally:

@@ -88,6 +88,8 @@ class Tracer:
         self.facts = IndexFacts(self._version)
         self.definitions: dict[Var, Expr] = {}
         self.sizes_used: dict[Var, Span | None] = {}
+        # Given only if the trace succeeds, since an error says the same better.
+        self.warnings: dict[Span | None, str] = {}
         self.outputs: list[Buffer] = []
         # The enclosing T.Kernel, without its body.
         self.launch: ir.Launch | None = None
