@@ -10,26 +10,8 @@ from tilery.dtypes import DType, bool_, int32, int64, uint64
 from tilery.ir import Scope, build
 from tilery.ir.intrinsics import INTRINSICS, Result
 
-NAMES = [
-    "i",
-    "i",
-    "i_1",
-    "A",
-    "T",
-    "max",
-    "range",
-    "for",
-    "None",
-    "",
-    "_",
-    "2x",
-    "a b",
-    "α",
-    "ﬁ",
-    "fi",
-    "part",
-]  # noqa: RUF001
-NAMES += ["__tilery__", "__debug__", "a,b", "x\n'\""]
+NAMES = ["i", "i", "i_1", "A", "T", "max", "range", "for", "None", "", "_", "2x", "a b", "λ", "part"]
+NAMES += ["\ufb01", "fi", "__tilery__", "__debug__", "a,b", "x\n'\""]
 TEXTS = ["", "plain", 'it\'s "quoted"\n\\ \u2028 \ud800 {x}', "'"]
 INTEGERS = [DType(name) for name in ["int32"] * 6 + ["int64"] * 3 + ["int8", "uint8", "uint32", "uint64"]]
 FLOATS = [DType(name) for name in ("float32", "float32", "float16", "bfloat16", "float64", "float8_e5m2")]
@@ -140,7 +122,8 @@ class _Generator(random.Random):
         return ir.Region(buffer, starts, tuple(given))
 
     def tile_operation(self):
-        src, dst, other = (self.choice(self.buffers) for _ in range(3))
+        on_chip = [buffer for buffer in self.buffers if buffer.scope is not Scope.GLOBAL and buffer.shape]
+        src, dst, other = self.choices(on_chip if on_chip and self.chance(0.8) else self.buffers, k=3)
         if ir.Parallel in self.enclosing and dst.scope not in (Scope.LOCAL, Scope.VAR):
             return None
         op = self.choice([op for op in FOLDS if dst.dtype.kind in INTRINSICS[op].kinds])
@@ -164,7 +147,7 @@ class _Generator(random.Random):
         if target is None or (kind < 2 and not src.shape):
             return None
         if kind == 0:
-            return ir.Reduce(op, source, target, axis, self.chance(0.5), self.chance(0.3))
+            return ir.Reduce(op, source, target, axis, self.chance(0.5), self.chance(0.2))
         if kind == 1:
             return ir.Scan(op, source, target, axis, self.chance(0.5))
         if kind == 2:

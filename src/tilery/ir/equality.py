@@ -88,7 +88,7 @@ def _first_difference(left: Tree, right: Tree, map_free_vars: bool) -> _Pair | N
         a, b = pair.a, pair.b
         if not isinstance(a, Node | tuple):
             same = a == b
-        elif type(a) is not type(b):
+        elif type(pair.a) is not type(pair.b):
             same = False
         elif isinstance(a, Var):
             if map_free_vars or (a in bound_left and b in bound_right):

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import tilery.language as T
+from tilery.errors import CompileError
 
 
 def collatz_steps(n):
@@ -139,3 +140,13 @@ def test_a_failed_assertion_gives_its_message_line_and_block(run, fault):
     error = fault("assertion", positive, np.array([[1, 1, 0, 1], [1, 1, 1, 0]], np.int32))
     assert error.message == "assertion failed: A must be positive (in block 1)"
     assert error.source_text.startswith("assert A[b, i] > 0")
+
+
+def test_lowered_code_is_refused_by_name(run):
+    @T.prim_func
+    def lowered(A: T.Tensor(4)):
+        with T.Kernel(1):
+            A[0] = T.call("load", T.ir.address(A[1]), dtype=T.float32)
+
+    with pytest.raises(CompileError, match="the interpreter cannot run the intrinsic load"):
+        run(lowered, np.zeros(4, np.float32))

@@ -13,6 +13,7 @@ from tilery.backends.interpreter.state import Block
 from tilery.backends.interpreter.values import (
     Lanes,
     Mask,
+    Ramp,
     Value,
     Vector,
     both,
@@ -42,6 +43,8 @@ def branch(block: Block, condition: Expr, lanes: Lanes) -> Mask:
 def bound(block: Block, node: Expr, lanes: Lanes) -> Value:
     """A loop bound, a start or an extent. It is a `Ramp` without steps if all active lanes agree."""
     value = evaluate(block, node, lanes)
+    if isinstance(value, Ramp) and not value.steps:
+        return value
     if value.taint is not None:
         block.require_defined(value.taint, lanes.mask, "a bound")
         value = value_of(value.array, node.dtype)

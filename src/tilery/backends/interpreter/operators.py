@@ -111,6 +111,8 @@ def _taint_of(op: str, a: Value, b: Value, source: DType) -> Taint:
 
 def convert(value: Value, dtype: DType) -> Value:
     if isinstance(value, Ramp):
+        if value.dtype is dtype:
+            return value
         if dtype.is_integer and (ramp := _if_exact(Ramp(value.base, dtype, value.steps, value.shape))):
             return ramp
     elif value.array.dtype == dtype.numpy:
@@ -118,6 +120,7 @@ def convert(value: Value, dtype: DType) -> Value:
     return value_of(evaluate.convert(value.array, dtype), dtype, value.taint)
 
 
+@cache
 def _identity(op: str, dtype: DType) -> Array:
     return np.asarray(identity(op, dtype)).astype(dtype.numpy)
 

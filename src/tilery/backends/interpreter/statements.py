@@ -26,6 +26,7 @@ from tilery.backends.interpreter.values import (
     either,
     invert,
     is_uniform,
+    largest,
     mask_of,
     numbering,
     pick,
@@ -162,16 +163,11 @@ def _parallel(block: Block, node: nodes.Parallel, threads: Lanes) -> None:
     threads_agree = all(map(is_uniform, settled.values()))
     block.logs = {data: IterationLog() for data in (sharing.unproven if threads_agree else sharing.contested)}
 
-    if all(map(is_uniform, extents)):
-        shape = tuple([max(int(extent.array), 0) for extent in extents])
-    else:
-        shape = tuple([max(int(pick(n.array, threads.mask, threads.shape).max()), 0) for n in extents])
-    if 0 in shape:
-        pass
-    elif sharing.writes_thread_memory or not all(map(is_uniform, extents)):
+    shape = tuple([largest(extent, threads) for extent in extents])
+    if sharing.writes_thread_memory or not all(map(is_uniform, extents)):
         for lanes in _waves(block, node, extents, shape, threads):
             _step(block, node.body, lanes)
-    else:
+    elif 0 not in shape:
         numbers = numbering(shape)
         thread = None
         if sharing.uses_thread_memory or not threads_agree:

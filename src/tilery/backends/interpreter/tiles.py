@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -25,25 +25,14 @@ from tilery.backends.interpreter.values import (
     collapse,
     extend,
     is_uniform,
+    largest,
     mask_of,
     merge_taints,
-    pick,
     position,
 )
 from tilery.dtypes import DType
 from tilery.ir.evaluate import Array
 from tilery.ir.nodes import Buffer, Copy, Expr, Fill, Gemm, Reduce, Region, Scan
-
-_ONCE = Lanes(())
-
-
-class _Operand(NamedTuple):
-    """A region whose bounds are known, with the axes that the operation runs over, in its order."""
-
-    buffer: Buffer
-    starts: list[Value]
-    axes: Sequence[int]
-    extents: list[Value]
 
 
 class _Tile(NamedTuple):
@@ -58,42 +47,50 @@ class _Tile(NamedTuple):
 def _tiles(
     block: Block, lanes: Lanes, regions: Sequence[tuple[Region, Sequence[int]]], scalar: Value | None = None
 ) -> list[_Tile]:
-    operands = [
-        _Operand(
-            region.buffer,
-            [bound(block, start, lanes) for start in region.starts],
-            axes,
-            [bound(block, region.extents[axis], lanes) for axis in axes],
+    """Each region comes with the axes that the operation runs over, in the order in which it wants them."""
+    is_shared = scalar is None or is_uniform(scalar)
+    operands = []
+    for region, axes in regions:
+        starts = [bound(block, start, lanes) for start in region.starts]
+        extents = [bound(block, region.extents[axis], lanes) for axis in axes]
+        numbers = [each.base for each in starts + extents if isinstance(each, Ramp) and not each.steps]
+        is_shared = (
+            is_shared and len(numbers) == len(starts + extents) and region.buffer.scope not in PER_THREAD
         )
-        for region, axes in regions
+        operands.append((region.buffer, axes, starts, extents, numbers))
+    if is_shared:
+        return [
+            _Tile(buffer, *_shared_box(tuple(axes), *numbers)) for buffer, axes, _, _, numbers in operands
+        ]
+    return [
+        _Tile(buffer, *_box(axes, starts, extents, lanes)) for buffer, axes, starts, extents, _ in operands
     ]
-    if (scalar is None or is_uniform(scalar)) and all(
-        operand.buffer.scope not in PER_THREAD and all(map(is_uniform, operand.starts + operand.extents))
-        for operand in operands
-    ):
-        lanes = _ONCE
-    return [_tile(operand, lanes) for operand in operands]
 
 
-def _largest(extent: Value, lanes: Lanes) -> int:
-    if isinstance(extent, Ramp) and not extent.steps:
-        return max(extent.base, 0)
-    return max(int(pick(extent.array, lanes.mask, lanes.shape).max()), 0)
+@lru_cache(maxsize=1024)
+def _shared_box(axes: Shape, *starts_and_extents: int) -> tuple[list[Value], Lanes, Shape]:
+    bounds: list[Value] = [
+        Ramp(min(n, int(dtypes.int64.max_value)), dtypes.int64) for n in starts_and_extents
+    ]
+    rank = len(bounds) - len(axes)
+    return _box(axes, bounds[:rank], bounds[rank:], Lanes(()))
 
 
-def _tile(operand: _Operand, runners: Lanes) -> _Tile:
-    extents = tuple([_largest(extent, runners) for extent in operand.extents])
-    lanes = runners.extended(extents)
-    if 0 in extents:
-        return _Tile(operand.buffer, [], lanes.only(False), extents)
-    indices = [extend(start, lanes.shape) for start in operand.starts]
-    for number, (axis, extent) in enumerate(zip(operand.axes, operand.extents, strict=True)):
+def _box(
+    axes: Sequence[int], starts: list[Value], extents: list[Value], runners: Lanes
+) -> tuple[list[Value], Lanes, Shape]:
+    shape = tuple([largest(extent, runners) for extent in extents])
+    lanes = runners.extended(shape)
+    if 0 in shape:
+        return [], lanes.only(False), shape
+    indices = [extend(start, lanes.shape) for start in starts]
+    for number, (axis, extent) in enumerate(zip(axes, extents, strict=True)):
         offset = position(len(runners.shape) + number, lanes.shape)
         start = operators.convert(indices[axis], dtypes.int64)
         indices[axis] = operators.apply("add", (start, offset), dtypes.int64, dtypes.int64)
         if not is_uniform(extent):
             lanes = lanes.only(both(lanes.mask, mask_of(offset.array < extend(extent, lanes.shape).array)))
-    return _Tile(operand.buffer, indices, lanes, extents)
+    return indices, lanes, shape
 
 
 def _fill_out(array: Array, tile: _Tile) -> Array:

@@ -201,3 +201,10 @@ def collapse(value: Value, dtype: DType, lanes: Lanes) -> Value:
     if (bits(array) != bits(array)[0]).any() or (taint is not None and (taint != taint[0]).any()):
         return value
     return value_of(array[0, ...], dtype, taint[0, ...] if taint is not None and taint[0] else None)
+
+
+def largest(extent: Value, lanes: Lanes) -> int:
+    """The greatest `extent` among the active lanes. A negative one counts as 0."""
+    if isinstance(extent, Ramp) and not extent.steps:
+        return max(extent.base, 0)
+    return max(int(pick(extent.array, lanes.mask, lanes.shape).max()), 0)
