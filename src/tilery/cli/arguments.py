@@ -113,7 +113,7 @@ def make_inputs(
 
 
 def _from_file(param: Param, file: InputFile, values: Mapping[str, Any]) -> Array:
-    array = with_dtype_of(param, file.array, file.path)
+    array = file.array
     if array.ndim != len(param.shape):
         raise UsageError(
             f"{param.name} must have {len(param.shape)} axes, but {file.path} has the shape {array.shape}"
@@ -121,4 +121,4 @@ def _from_file(param: Param, file: InputFile, values: Mapping[str, Any]) -> Arra
     shape = tuple(concrete_size(size, values) for size in param.shape)
     if array.shape != shape:
         raise UsageError(f"{param.name} must have the shape {shape}, but {file.path} has {array.shape}")
-    return laid_out(array, param, values)
+    return laid_out(with_dtype_of(param, array, file.path), param, values)
