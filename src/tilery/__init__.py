@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from tilery.errors import (
         ArgumentError,
         CompileError,
+        FormatError,
         KernelError,
         TargetError,
         TileryError,
@@ -40,7 +41,7 @@ __all__ = [
     "Layout", "PassConfigKey", "Profiler", "Target", "TargetError", "TensorSupplyType", "TileryError",
     "TileryWarning", "abi", "autotune", "cdiv", "compile", "disable_cache", "enable_cache", "env",
     "from_source", "ir", "is_cache_enabled", "jit", "language", "layout", "math", "next_power_of_2",
-    "par_compile", "set_log_level", "tvm",
+    "par_compile", "set_log_level", "tvm", "FormatError",
 ]  # fmt: skip
 
 # TileLang's module paths, such as `tilery.utils.tensor`, are kept together in one folder.
@@ -52,7 +53,7 @@ _HOMES = {
         "autotuner": "autotune",
         "compat": "set_log_level",
         "dtypes": "DataType",
-        "errors": "ArgumentError CompileError KernelError TargetError TileryError TileryWarning",
+        "errors": "ArgumentError CompileError FormatError KernelError TargetError TileryError TileryWarning",
         "jit": "jit",
         "kernel": "IRModule JITKernel Kernel PassConfigKey compile par_compile",
         "language.script": "from_source",

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 __all__ = [
     "ArgumentError",
     "CompileError",
+    "FormatError",
     "KernelError",
     "Span",
     "TargetError",
@@ -69,6 +70,10 @@ class CompileError(TileryError):
 
 class ArgumentError(TileryError, TypeError, ValueError):
     """A wrong argument. Nothing has run when this is raised."""
+
+
+class FormatError(TileryError, ValueError):
+    """A bad file, a malformed sparse array, or a format that does not exist."""
 
 
 class TargetError(TileryError):
