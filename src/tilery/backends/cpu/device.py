@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from itertools import pairwise
 
 from tilery.abi import KernelDefinition
 from tilery.backends.cfamily.printer import PREFIX, Code
 from tilery.backends.cfamily.text import Names, comment, identifier, string_literal
 from tilery.backends.cpu.printer import CpuPrinter
+from tilery.backends.cpu.vectors import CACHE_LINE_BYTES
 from tilery.ir import (
     Allocate,
     Assert,
     Atomic,
     Body,
     Buffer,
+    BufferStore,
     Call,
     Expr,
     Launch,
@@ -44,7 +47,6 @@ typedef struct tl_block {
 #endif
 """
 
-_CACHE_LINE_BYTES = 64
 # A per-thread array up to this size is a C array, which the compiler can keep in registers.
 _LARGEST_STACK_ARRAY_BYTES = 512
 # A function of ours with one of these names would capture the calls that the C compiler makes.
@@ -91,7 +93,7 @@ def _place_tiles(func: PrimFunc) -> tuple[dict[Var, int], int]:
     for node in walk(func):
         if isinstance(node, Allocate) and not _is_on_stack(node.buffer):
             offsets[node.buffer.data] = end
-            end += -(-_size_bytes(node.buffer) // _CACHE_LINE_BYTES) * _CACHE_LINE_BYTES
+            end += -(-_size_bytes(node.buffer) // CACHE_LINE_BYTES) * CACHE_LINE_BYTES
     return offsets, end
 
 
@@ -107,6 +109,7 @@ class _DevicePrinter(CpuPrinter):
         self._section_names = Names(symbols)
         self._sections: dict[Section, str] = {}
         self._by_reference: set[Var] = set()
+        self._declared_by_store: set[Var] = set()
         self._accessed: Buffer | None = None
 
     def kernel(self, definition: KernelDefinition) -> None:
@@ -204,8 +207,20 @@ class _DevicePrinter(CpuPrinter):
 
     # Statements
 
+    def statements(self, body: Body) -> None:
+        for node, following in pairwise(body):
+            match node, following:
+                case Allocate(buffer), BufferStore(stored) if stored == buffer and _is_variable(buffer.data):
+                    self._declared_by_store.add(buffer.data)
+        super().statements(body)
+
     def statement(self, node: Stmt) -> None:
         match node:
+            case Allocate(buffer) if buffer.data in self._declared_by_store:
+                pass
+            case BufferStore(buffer, _, value) if buffer.data in self._declared_by_store:
+                self._declared_by_store.remove(buffer.data)
+                self.line(f"{self.type_name(buffer.dtype)} {self.declare(buffer.data)} = {self.expr(value)};")
             case Section():
                 self._call_section(node)
             case Allocate(buffer):
@@ -252,5 +267,6 @@ class _DevicePrinter(CpuPrinter):
         if node.op != "check_index":
             return super().intrinsic(node)
         assert self._accessed is not None
-        message = f"an index is out of range for {self._accessed.name}, along an axis of size {self.expr(node.args[1])}"
+        size = self.expr(node.args[1])
+        message = f"an index is out of range for {self._accessed.name}, along an axis of size {size}"
         return self.apply(node.op, node.dtype, *node.args, "block", self._where(), string_literal(message))

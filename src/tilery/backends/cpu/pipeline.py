@@ -8,6 +8,7 @@ from functools import partial, update_wrapper
 from tilery.backends.cpu.fuse import fuse_loops
 from tilery.backends.cpu.gemm import lower_gemms
 from tilery.backends.cpu.legalize import legalize_arithmetic, lower_block_atomics, refuse_unsupported_types
+from tilery.backends.cpu.prefetch import prefetch_rows
 from tilery.backends.cpu.threads import split_threads
 from tilery.backends.cpu.tile_ops import lower_tile_ops
 from tilery.backends.cpu.vectorize import vectorize
@@ -37,6 +38,7 @@ def pipeline(cpu: CpuModel) -> list[Pass]:
         fuse_loops,  # Before any loop is split into versions.
         version_loops,
         simplify,  # Decides the user's own guards in the interior versions.
+        prefetch_rows,
         guard_accesses,
         for_cpu(vectorize),  # Last: it turns guards into masks, and its accesses are raw addresses.
     ]

@@ -34,6 +34,8 @@ class CpuPrinter(CPrinter):
         return Code(f"{self.helpers.function(op, dtype)}({', '.join(texts)})")
 
     def constant(self, node: Const) -> Code:
+        if node.dtype.lanes > 1 and node == build.const(0, node.dtype):
+            return Code(f"({self.type_name(node.dtype)}){{0}}")
         if node.dtype.lanes > 1:
             return self.apply("broadcast", node.dtype, Const(node.value, node.dtype.element))
         if is_half(node.dtype):

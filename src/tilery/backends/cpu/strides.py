@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from tilery.arith import Analyzer
-from tilery.ir import Body, Buffer, Var, build
-from tilery.ir.effects import Access, accesses
+from tilery.ir import Buffer, Var, build
+from tilery.ir.effects import Access
 from tilery.ir.traversal import free_vars
 
 # Stands for a run-time size or stride.
@@ -30,20 +30,16 @@ def stride(access: Access, var: Var, known: Analyzer) -> int:
     )
 
 
-def cheapest_last(counters: tuple[Var, ...], body: Body, known: Analyzer) -> tuple[Var, ...]:
-    """Order independent loops so that the innermost walks memory in the smallest steps."""
+def cheapest_last(counters: tuple[Var, ...], found: list[Access], known: Analyzer) -> tuple[Var, ...]:
+    """Order independent loops so that the innermost moves the accesses `found` in the smallest steps."""
     if len(counters) < 2:
         return counters
-    found = accesses(body)
 
     def jumps(var: Var) -> int:
-        if known.bounds(var)[1] < 1:
-            return _LARGE
         steps = [(stride(access, var, known), access.writes) for access in found]
-        # A loop that moves no store would only repeat it.
-        return sum((2 + writes) * min(step, 16) for step, writes in steps if step > 1) + sum(
-            32 for step, writes in steps if writes and not step
-        )
+        if known.bounds(var)[1] < 1 or not any(step for step, _ in steps):
+            return _LARGE
+        return sum((2 + writes) * min(step, 16) for step, writes in steps if step > 1)
 
     innermost = min(reversed(counters), key=jumps)
     return (*(var for var in counters if var is not innermost), innermost)

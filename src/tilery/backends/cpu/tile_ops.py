@@ -44,7 +44,7 @@ class _Lowering(ScopedRewriter):
         if not isinstance(node, Parallel):
             return (node,)
         extents = dict(zip(node.vars, node.extents, strict=True))
-        order = cheapest_last(node.vars, node.body, inside(node, known))
+        order = cheapest_last(node.vars, accesses(node.body), inside(node, known))
         nest = serial_nest(order, [extents[var] for var in order], node.body, node.span)
         return (Section(name, nest, span=node.span),)
 

@@ -16,9 +16,12 @@ from tilery.ir import (
     Const,
     Evaluate,
     Expr,
+    Node,
     Stmt,
     build,
 )
+
+CACHE_LINE_BYTES = 64
 
 
 def broadcast(value: Expr, lanes: int) -> Expr:
@@ -66,6 +69,15 @@ def store(buffer: Buffer, indices: tuple[Expr, ...], value: Expr, mask: Expr | N
     if mask is None:
         return Evaluate(Call("store", operands, dtypes.bool_))
     return Evaluate(Call("store_masked", (*operands, mask), dtypes.bool_))
+
+
+def prefetch(buffer: Buffer, indices: tuple[Expr, ...]) -> Stmt:
+    """The element need not exist."""
+    return Evaluate(Call("prefetch", (AddressOf(buffer, indices),), dtypes.bool_))
+
+
+def is_prefetch(node: Node) -> bool:
+    return isinstance(node, Evaluate) and node.call.op == "prefetch"
 
 
 def any_lane(mask: Expr) -> Expr:

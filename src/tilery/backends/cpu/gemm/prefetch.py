@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import math
 
-from tilery import dtypes
-from tilery.ir import AddressOf, Body, Call, Copy, Evaluate, Expr, For, Gemm, If, Region, Scope, build
+from tilery.backends.cpu import vectors
+from tilery.ir import Body, Copy, Expr, For, Gemm, If, Region, Scope, build
 from tilery.ir.effects import memory_read
 from tilery.ir.traversal import defined_vars, free_vars, substitute
 from tilery.passes.tile_loops import element_at
-
-_LINE_BYTES = 64
 
 
 def upcoming_regions(loop: For) -> dict[int, list[Region]]:
@@ -45,7 +43,7 @@ def _is_predictable(region: Region) -> bool:
 def prefetch_share(region: Region, step: Expr, steps: int) -> Body:
     """The part of `region` that falls to `step`, of `steps` equal ones."""
     *outer, length = (extent for extent in build.static_ints(region.extents) if extent != 1)
-    per_line = _LINE_BYTES // region.buffer.dtype.bytes
+    per_line = vectors.CACHE_LINE_BYTES // region.buffer.dtype.bytes
     # One line more than the row needs, since it may start anywhere in the first.
     lines_per_row = -(-length // per_line) + 1
     lines = math.prod(outer) * lines_per_row
@@ -58,6 +56,6 @@ def prefetch_share(region: Region, step: Expr, steps: int) -> Body:
     for extent in reversed(outer):
         offsets.insert(0, build.call("floormod", row, extent))
         row = build.call("floordiv", row, extent)
-    address = AddressOf(region.buffer, element_at(region, region.axes, offsets))
-    fetch = If(build.call("lt", line, lines), (Evaluate(Call("prefetch", (address,), dtypes.bool_)),))
+    address = vectors.prefetch(region.buffer, element_at(region, region.axes, offsets))
+    fetch = If(build.call("lt", line, lines), (address,))
     return (For(each, build.index(0), build.index(share), (fetch,)),)

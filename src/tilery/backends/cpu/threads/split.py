@@ -115,7 +115,8 @@ class _Splitter:
             for var, extent in zip(launch.thread_vars, launch.threads, strict=True)
             if extent > 1
         }
-        self._threads = cheapest_last(tuple(reversed(self._extents)), launch.body, self._known)
+        found = [access for access in accesses(launch.body) if access.buffer.scope is Scope.GLOBAL]
+        self._threads = cheapest_last(tuple(reversed(self._extents)), found, self._known)
 
     def run(self) -> Launch:
         body = self._lower(self._launch.body, build.TRUE)

@@ -43,6 +43,8 @@ def trip_count(loop: For) -> float:
 def cost(tree: Tree, trips: dict[Var, float]) -> float:
     """`trips` says how often some loops run, whose bounds do not show it."""
     match tree:
+        case Call("prefetch"):
+            return 0
         case Var() | Const():
             return 0
         case For(var, _, _, body):

@@ -7,6 +7,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from tilery.arith import Analyzer, is_owned_by
+from tilery.backends.cpu.vectors import is_prefetch
 from tilery.ir import (
     Allocate,
     Bind,
@@ -24,7 +25,7 @@ from tilery.ir import (
 )
 from tilery.ir.effects import Access, accesses, memory_read
 from tilery.ir.intrinsics import identity
-from tilery.ir.traversal import defined_vars, free_vars, walk
+from tilery.ir.traversal import defined_vars, free_vars, rewrite, walk
 from tilery.passes.guard_accesses import unproved_bounds
 from tilery.passes.scoped import throughout
 
@@ -60,8 +61,13 @@ class Reduction:
         return None
 
 
+def without_prefetches(loop: For) -> For:
+    return rewrite(loop, lambda node: () if is_prefetch(node) else node)
+
+
 def find_reductions(loop: For, known: Analyzer) -> dict[Var, Reduction] | None:
     """The reductions by their memory, or None if anything else passes between iterations."""
+    loop = without_prefetches(loop)
     nodes = list(walk(loop))
     if not all(
         isinstance(node, For | If | Bind | Allocate | BufferStore) for node in nodes if isinstance(node, Stmt)

@@ -18,6 +18,8 @@ from tilery.ir.traversal import children, free_vars, rewrite, walk
 from tilery.passes.guard_accesses import unproved_bounds
 
 _COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
+# Loads this many elements apart are cheaper by shuffles than one at a time.
+SMALL_STRIDES = (2, 4, 8)
 
 
 class NotVectorizable(Exception):
@@ -210,7 +212,30 @@ class VectorExpressions:
             if mask is None and span > 1 and span.bit_count() == 1 and len(set(offsets)) == span:
                 loaded = vectors.load(buffer, first, span)
                 return vectors.shuffle(loaded, loaded, (offset - lowest for offset in offsets))
+            step = offsets[1]
+            if mask is None and step in SMALL_STRIDES and offsets == list(range(0, step * self.lanes, step)):
+                if (picked := self._deinterleaved(buffer, first, step, known)) is not None:
+                    return picked
         return self._lane_by_lane(node, mask, known)
+
+    def _deinterleaved(
+        self, buffer: Buffer, first: tuple[Expr, ...], step: int, known: Analyzer
+    ) -> Expr | None:
+        """Every `step`-th element from `first`, out of whole vectors that neighbouring loads also use."""
+        form = known.linear(first[-1])
+        phase = form.constant % step
+
+        def at(offset: int) -> tuple[Expr, ...]:
+            return (*first[:-1], (form + (offset - phase)).to_expr(int64))
+
+        ends = (0, step * self.lanes - 1)
+        if exact_strides(buffer)[-1] != 1 or any(unproved_bounds(buffer, at(end), known) for end in ends):
+            return None
+        parts = [vectors.load(buffer, at(part * self.lanes), self.lanes) for part in range(step)]
+        for level in range(step.bit_length() - 1):
+            picks = range(phase >> level & 1, 2 * self.lanes, 2)
+            parts = [vectors.shuffle(a, b, picks) for a, b in zip(parts[::2], parts[1::2], strict=True)]
+        return parts[0]
 
 
 def within(mask: Expr | None, condition: Expr) -> Expr:

@@ -11,10 +11,10 @@ from tilery.arith import Analyzer
 from tilery.backends.cpu.strides import stride
 from tilery.backends.cpu.vectorize.cost import cost, trip_count
 from tilery.backends.cpu.vectorize.dependences import Reduction, find_reductions
-from tilery.backends.cpu.vectorize.expressions import NotVectorizable
+from tilery.backends.cpu.vectorize.expressions import SMALL_STRIDES, NotVectorizable
 from tilery.backends.cpu.vectorize.statements import VectorStatements
 from tilery.backends.cpu.vectorize.transpose import as_transposes
-from tilery.backends.cpu.vectors import broadcast, variable
+from tilery.backends.cpu.vectors import broadcast, is_prefetch, variable
 from tilery.ir import (
     Bind,
     Body,
@@ -32,9 +32,9 @@ from tilery.ir import (
     build,
 )
 from tilery.ir.effects import accesses
-from tilery.ir.traversal import fresh_copy, substitute, walk
+from tilery.ir.traversal import fresh_copy, rewrite, substitute, walk
 from tilery.passes.scoped import ScopedRewriter
-from tilery.passes.simplify import simplify_body
+from tilery.passes.simplify import escaping_jumps, simplify_body
 from tilery.targets.cpu import CpuModel
 
 _ZERO = build.index(0)
@@ -49,7 +49,13 @@ def vectorize(func: PrimFunc, cpu: CpuModel) -> PrimFunc:
     After:   for i in T.serial(2): store(&B[i * 8], load(&A[i * 8]) * broadcast(s))
              for i in T.serial(16, 18): B[i] = A[i] * s
     """
-    return _Vectorizer(cpu).run(func)
+    return rewrite(_Vectorizer(cpu).run(func), _without_single_trips)
+
+
+def _without_single_trips(node: Node) -> Node | Body:
+    if isinstance(node, For) and trip_count(node) == 1 and not escaping_jumps(node.body):
+        return substitute(node.body, {node.var: node.start})
+    return node
 
 
 def _widest_bytes(body: Body) -> int:
@@ -65,12 +71,14 @@ class _Vectorizer(ScopedRewriter):
     def visit(self, node: Node, known: Analyzer) -> Any:
         if not isinstance(node, For):
             return self.descend(node, known) if isinstance(node, Stmt) else node
+        if not any(isinstance(inner, BufferStore) for inner in walk(node)):
+            return node
         if transposes := as_transposes(node, self._cpu, known):
             return transposes
-        serial = (self.descend(node, known),)
+        serial = (self._serial(node, known),)
         is_nest = any(isinstance(inner, For) for inner in walk(node.body))
         if _widest_bytes(node.body) or (
-            is_nest and any(stride(each, node.var, known) > 1 for each in accesses(node))
+            is_nest and any(stride(each, node.var, known) > SMALL_STRIDES[-1] for each in accesses(node))
         ):
             return serial
         vector = self._vectorized(node, self._cpu.vector_bytes // 4, known)
@@ -125,7 +133,12 @@ class _Vectorizer(ScopedRewriter):
             return narrower
         loop = fresh_copy(loop)
         self._trips[loop.var] = lanes / 2 if extent is None else extent
-        return (self.descend(loop, known),)
+        return (self._serial(loop, known),)
+
+    def _serial(self, loop: For, known: Analyzer) -> Stmt:
+        """`loop` itself stays scalar, where a prefetch for each element would be too many."""
+        body = tuple(node for node in loop.body if not is_prefetch(node))
+        return self.descend(replace(loop, body=body), known)  # type: ignore[no-any-return]
 
     def _accumulating(
         self, main: For, reductions: Mapping[Var, Reduction], partials: Mapping[Var, Buffer]

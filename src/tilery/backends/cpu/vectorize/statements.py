@@ -7,15 +7,26 @@ from dataclasses import replace
 
 from tilery.arith import Analyzer
 from tilery.backends.cpu import vectors
+from tilery.backends.cpu.strides import stride
+from tilery.backends.cpu.vectorize.cost import trip_count
 from tilery.backends.cpu.vectorize.dependences import Reduction
-from tilery.backends.cpu.vectorize.expressions import NotVectorizable, VectorExpressions, is_safe, within
+from tilery.backends.cpu.vectorize.expressions import (
+    SMALL_STRIDES,
+    NotVectorizable,
+    VectorExpressions,
+    is_safe,
+    within,
+)
 from tilery.ir import (
+    AddressOf,
     Allocate,
     Bind,
     Body,
     Buffer,
     BufferLoad,
     BufferStore,
+    Call,
+    Evaluate,
     Expr,
     For,
     If,
@@ -25,6 +36,9 @@ from tilery.ir import (
     Var,
     build,
 )
+from tilery.ir.effects import accesses
+from tilery.ir.traversal import fresh_copy, substitute
+from tilery.passes.simplify import simplify_body
 
 
 class VectorStatements(VectorExpressions):
@@ -61,11 +75,32 @@ class VectorStatements(VectorExpressions):
             case For(var, start, stop, body):
                 if self.varies(start) or self.varies(stop):
                     raise NotVectorizable
+                if self._interleaves(node, known):
+                    first, last = build.static_ints((start, stop))
+                    steps = (
+                        fresh_copy(substitute(body, {var: build.index(step)})) for step in range(first, last)
+                    )
+                    return self.body(simplify_body(sum(steps, ()), known), mask, known)
                 return (replace(node, body=self.body(body, mask, known.in_loop(var, start, stop))),)
             case If():
                 return self._branches(node, mask, known)
+            case Evaluate(Call("prefetch", (AddressOf(buffer, indices),))):
+                offsets = self.lane_offsets(buffer, indices, known) or [0]
+                return tuple(
+                    vectors.prefetch(buffer, tuple(self.in_lane(index, position, known) for index in indices))
+                    for position, offset in enumerate(offsets)
+                    if offset * buffer.dtype.bytes % vectors.CACHE_LINE_BYTES == 0
+                )
         assert isinstance(node, BufferStore)
         return self._store(node, mask, known)
+
+    def _interleaves(self, loop: For, known: Analyzer) -> bool:
+        """Whether `loop` visits the few elements between one lane's and the next, which unrolling shows."""
+        trips = trip_count(loop)
+        return trips in SMALL_STRIDES and any(
+            stride(access, self._lane, known) == trips and stride(access, loop.var, known) == 1
+            for access in accesses(loop.body)
+        )
 
     def _branches(self, node: If, mask: Expr | None, known: Analyzer) -> Body:
         condition = self.expr(node.condition, mask, known)
