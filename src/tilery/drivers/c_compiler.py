@@ -69,7 +69,8 @@ class CCompiler:
             with tempfile.TemporaryDirectory(prefix="tilery-") as directory:
                 for name, text in files.items():
                     Path(directory, name).write_text(text, encoding="utf-8", errors="surrogateescape")
-                own = ["-g0"] if self.family == "zig" else ["-pipe"]
+                # Zig adds debug information by default, and once it has seen -g0 it ignores a -g.
+                own = ["-g0"] * ("-g" not in arguments) if self.family == "zig" else ["-pipe"]
                 done = _run([*self.command, *own, *arguments, "-o", "output"], directory)
                 output = Path(directory, "output")
                 if done.returncode != 0 or not output.exists():
