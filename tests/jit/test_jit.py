@@ -201,7 +201,7 @@ def test_constants_may_be_computed_with_ahead_of_the_annotations():
         packed_shape = (M // 4,)
         Packed: T.Tensor(packed_shape, T.float32)
         X: T.StridedTensor((M,), (step,), T.float32)
-        Y = T.empty((2,))
+        Y = T.empty(shape=(2,))
         with T.Kernel(1, threads=1):
             Y[0], Y[1] = X[1] + Packed[1], per_block if type(M) is int else -1
         return Y

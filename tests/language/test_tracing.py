@@ -329,6 +329,19 @@ def test_a_parallel_loop_fills_each_threads_own_array():
     assert run(body, [0] * 4, threads=4) == [3, 6, 9, 12]
 
 
+def test_a_parallel_loop_that_accumulates_per_thread_stays_shared():
+    @T.macro
+    def body(A):
+        own = T.alloc_local(2, "int32")
+        T.clear(own)
+        for i in T.Parallel(8):
+            for k in T.serial(2):
+                own[k] += i
+        T.atomic_add(A[0], own[0] + own[1])
+
+    assert run(body, [0], threads=4) == [56]
+
+
 def test_persistent_workers_visit_each_point_once():
     @T.prim_func
     def kernel(A: T.Tensor((3, 11), "int32")):
@@ -360,6 +373,22 @@ def test_nodes_carry_the_users_names_and_lines():
     assert [node.span.text.split()[0] for node in nodes(kernel, ir.Stmt | ir.BufferLoad)] == [
         *("with", "left,", "left,", "for", "twice", "return", "left[row]", "left[row]")
     ]
+
+
+def test_a_buffer_describes_itself():
+    n = T.dynamic("n")
+
+    @T.prim_func
+    def kernel(A: T.Tensor((2, n, 3), "half"), B: T.StridedTensor((2, 2), (1, 8)), k: "int64"):  # noqa: F821
+        assert (A.name, A.dtype, A.scope(), k.dtype) == ("A", "float16", "global", "int64")
+        assert (A.shape[0], A.strides[1:], B.strides) == (2, (3, 1), (1, 8))
+        with T.Kernel(1):
+            S = T.alloc_shared((4, 2), T.int32)
+            halves = T.view(S, (16,), T.int16)
+            assert isinstance(S, T.Buffer) and {S: 1}[S] and isinstance(k, T.PrimExpr)
+            assert (halves.name, halves.shape, halves.scope()) == ("halves", (16,), "shared.dyn")
+
+    assert len(kernel.params) == 3
 
 
 def test_threads_trace_independently():

@@ -60,9 +60,9 @@ def _check_static(shape: tuple[Expr, ...], what: str) -> None:
             )
 
 
-def _allocate(what: str, given_shape: object, dtype: object, scope: Scope) -> Array | Variable:
+def _allocate(what: str, given_shape: object, dtype: object, scope_name: str) -> Array | Variable:
     tracer = current(what)
-    shape = shape_of(given_shape, what)
+    shape, scope = shape_of(given_shape, what), _scope(scope_name)
     if scope is Scope.VAR:
         if any(build.as_int(size) != 1 for size in shape):
             raise mistake(f"a {scope} buffer holds one element", "use T.alloc_var(dtype), or T.alloc_local")
@@ -81,38 +81,38 @@ def _allocate(what: str, given_shape: object, dtype: object, scope: Scope) -> Ar
         )
     buffer = new_buffer(suggested_name("buffer"), shape, element_dtype(dtype), scope)
     tracer.emit(ir.Allocate(buffer, span=buffer.span))
-    return Array(buffer)
+    return Array(buffer, scope_name)
 
 
 @builtin
 def alloc_shared(shape: object, dtype: object, scope: str = "shared.dyn") -> Any:
     """One tile for the block, which any thread may index."""
-    return _allocate("T.alloc_shared", shape, dtype, _scope(scope))
+    return _allocate("T.alloc_shared", shape, dtype, scope)
 
 
 @builtin
 def alloc_fragment(shape: object, dtype: object, scope: str = "local.fragment") -> Any:
     """One tile for the block, which the compiler spreads over the threads."""
-    return _allocate("T.alloc_fragment", shape, dtype, _scope(scope))
+    return _allocate("T.alloc_fragment", shape, dtype, scope)
 
 
 @builtin
 def alloc_local(shape: object, dtype: object, scope: str = "local") -> Any:
     """One array for each thread."""
-    return _allocate("T.alloc_local", shape, dtype, _scope(scope))
+    return _allocate("T.alloc_local", shape, dtype, scope)
 
 
 @builtin
 def alloc_global(shape: object, dtype: object, scope: str = "global") -> Any:
     """A scratch tensor that the launches of one call share."""
-    return _allocate("T.alloc_global", shape, dtype, _scope(scope))
+    return _allocate("T.alloc_global", shape, dtype, scope)
 
 
 @builtin
 def alloc_buffer(
     shape: object, dtype: object = "float32", *, scope: str = "global", align: object = None
 ) -> Any:
-    return _allocate("T.alloc_buffer", shape, dtype, _scope(scope))
+    return _allocate("T.alloc_buffer", shape, dtype, scope)
 
 
 @builtin
@@ -147,9 +147,9 @@ def _size_bits(shape: tuple[Expr, ...], dtype: DType) -> Any:
     return math.prod(factors, start=dtype.bits)
 
 
-def make_view(what: str, source: Buffer, shape: tuple[Expr, ...], dtype: DType, *, is_whole: bool) -> Array:
-    """Another buffer over the memory of `source`: over all of it, or else over its start."""
-    tracer = current(what)
+def make_view(what: str, array: Array, shape: tuple[Expr, ...], dtype: DType, *, is_whole: bool) -> Array:
+    """Another buffer over the memory of `array`: over all of it, or else over its start."""
+    tracer, source = current(what), array.buffer
     if source.strides is not None:
         raise mistake(
             f"{what} needs contiguous memory, but {source.name} is a T.StridedTensor",
@@ -160,7 +160,7 @@ def make_view(what: str, source: Buffer, shape: tuple[Expr, ...], dtype: DType, 
     needed, available = _size_bits(shape, dtype), _size_bits(source.shape, source.dtype)
     low, high = tracer.facts.difference(integer(needed, "a size"), integer(available, "a size"))
     relation = "differs in size from" if is_whole else "is larger than"
-    problem = f"a {dtype} view of shape {tuple(map(plain, shape))} {relation} {Array(source).describe()}"
+    problem = f"a {dtype} view of shape {tuple(map(plain, shape))} {relation} {array.describe()}"
     if low > 0 or (is_whole and high < 0):
         raise mistake(f"{problem} and dtype {source.dtype}", "give the view the same total number of bits")
     if high > 0 or (is_whole and low < 0):
@@ -168,7 +168,7 @@ def make_view(what: str, source: Buffer, shape: tuple[Expr, ...], dtype: DType, 
         tracer.emit(ir.Assert(fits.expr, problem, span=here()))
     buffer = Buffer(suggested_name(f"{source.name}_view"), source.data, dtype, shape, span=here())
     tracer.emit(ir.DeclBuffer(buffer, span=buffer.span))
-    return Array(buffer)
+    return Array(buffer, array.scope())
 
 
 def _view(what: str, src: object, shape: object, dtype: object) -> Array:
@@ -182,7 +182,7 @@ def _view(what: str, src: object, shape: object, dtype: object) -> Array:
     if len(open_axes) == 1:
         others = shape_of([size for size in given if as_int(size) != -1], what)
         given[open_axes[0]] = floordiv(_size_bits(src.buffer.shape, src.dtype), _size_bits(others, element))
-    return make_view(what, src.buffer, shape_of(given, what), element, is_whole=True)
+    return make_view(what, src, shape_of(given, what), element, is_whole=True)
 
 
 @builtin

@@ -76,22 +76,24 @@ class _Tile(Traced):
 class Memory(Traced):
     """`A.data`: the memory under an array, from which `T.Tensor` makes another view."""
 
-    __slots__ = ("buffer",)
+    __slots__ = ("array",)
 
-    def __init__(self, buffer: Buffer) -> None:
-        self.buffer = buffer
+    def __init__(self, array: Array) -> None:
+        self.array = array
 
     def describe(self) -> str:
-        return f"the pointer {self.buffer.name}.data"
+        return f"the pointer {self.array.name}.data"
 
 
 class Array(_Tile):
     """A tensor or an on-chip buffer."""
 
-    __slots__ = ("buffer", "shape")
+    __slots__ = ("_scope", "buffer", "shape")
 
-    def __init__(self, buffer: Buffer) -> None:
+    def __init__(self, buffer: Buffer, scope: str | None = None) -> None:
+        """`scope` is the user's spelling of the buffer's scope."""
         self.buffer = buffer
+        self._scope = scope or str(buffer.scope)
         self.shape = tuple(map(_size, buffer.shape))
 
     @property
@@ -104,7 +106,7 @@ class Array(_Tile):
 
     @property
     def data(self) -> Memory:
-        return Memory(self.buffer)
+        return Memory(self)
 
     @property
     def strides(self) -> tuple[int | Scalar, ...]:
@@ -116,7 +118,7 @@ class Array(_Tile):
         return tuple(strides[: len(self.shape)])
 
     def scope(self) -> str:
-        return str(self.buffer.scope)
+        return self._scope
 
     def describe(self) -> str:
         return f"the buffer {self.name} of shape {self.shape}"

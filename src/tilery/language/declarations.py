@@ -15,7 +15,7 @@ from tilery.ir.traversal import rewrite
 from tilery.language.allocation import make_view, new_buffer, shape_of, sizes
 from tilery.language.buffers import Array, Memory, suggested_name
 from tilery.language.diagnostics import Traced, builtin, describe, mistake
-from tilery.language.scalars import Scalar, Symbol, element_dtype, static_int
+from tilery.language.scalars import Scalar, Symbol, as_number, element_dtype, static_int
 from tilery.language.tracer import Tracer, active, current, dynamic_sizes
 
 
@@ -75,7 +75,7 @@ def Tensor(shape: object, dtype: object = "float32", data: object = None, scope:
     """A contiguous row-major tensor; with `data=X.data`, another view of X's memory."""
     extents, element = shape_of(shape, "T.Tensor"), element_dtype(dtype)
     if isinstance(data, Memory):
-        return make_view("T.Tensor", data.buffer, extents, element, is_whole=False)
+        return make_view("T.Tensor", data.array, extents, element, is_whole=False)
     if data is not None:
         raise mistake(f"data must be a buffer's memory, but is {describe(data)}", "pass X.data")
     return TensorType(extents, None, element, (_as_tuple(shape), ()))
@@ -159,16 +159,14 @@ def const(names: str, dtype: object = "int32") -> Any:
 
 
 @builtin
-def empty(*shape: object, dtype: object = None) -> Array:
+def empty(*args: object, shape: object = None, dtype: object = None) -> Array:
     """An output of the function, which must return it."""
     tracer = current("T.empty")
-    if (
-        len(shape) > 1
-        and dtype is None
-        and (isinstance(shape[0], tuple | list) or isinstance(shape[-1], str))
-    ):
-        shape, dtype = shape[:-1], shape[-1]
-    extents = shape_of(shape[0] if len(shape) == 1 else shape, "T.empty")
+    if len(args) > 1 and dtype is None and not isinstance(args[-1], Scalar) and as_number(args[-1]) is None:
+        args, dtype = args[:-1], args[-1]
+    if (shape is None) == (not args):
+        raise mistake("T.empty takes one shape", "write T.empty((m, n), dtype) or T.empty(m, n, dtype=dtype)")
+    extents = shape_of(args[0] if len(args) == 1 else args or shape, "T.empty")
     element = element_dtype("float32" if dtype is None else dtype)
     buffer = new_buffer(suggested_name("output"), signature_sizes(extents), element, Scope.GLOBAL)
     tracer.outputs.append(buffer)

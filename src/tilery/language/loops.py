@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 from tilery import dtypes, ir
 from tilery.errors import CompileError
 from tilery.ir import Body, Expr, LoopKind, Scope, Stmt, Var, build
-from tilery.ir.effects import accesses
+from tilery.ir.effects import Access, accesses
 from tilery.ir.traversal import defined_vars, free_vars, rewrite, walk
 from tilery.language import functions, promotion
 from tilery.language.diagnostics import Traced, builtin, here, mistake
@@ -168,10 +168,21 @@ def _fills_local_arrays(loop: ir.Parallel) -> bool:
     """Each thread has its own such array, so each must run all of the iterations."""
     own = {var for node in walk(loop) for var in defined_vars(node)}
     writes = [access for access in accesses(loop.body) if access.writes and access.buffer.data not in own]
+    indices = set(loop.vars)
+    for node in walk(loop.body):
+        if isinstance(node, ir.Bind) and not indices.isdisjoint(free_vars(node.value)):
+            indices.add(node.var)
     return bool(writes) and all(
-        write.buffer.scope is Scope.LOCAL and not own.isdisjoint(free_vars(write.indices or write.node))
+        write.buffer.scope is Scope.LOCAL and not indices.isdisjoint(free_vars(_written_at(write)))
         for write in writes
     )
+
+
+def _written_at(write: Access) -> tuple[Expr, ...]:
+    if write.indices is not None:
+        return write.indices
+    assert isinstance(write.node, ir.TileOp)
+    return (write.node.c if isinstance(write.node, ir.Gemm) else write.node.dst).starts
 
 
 def _as_serial(loop: ir.Parallel) -> Stmt:
@@ -250,7 +261,7 @@ def Pipelined(
 
 
 @builtin
-def grid(*extents: object) -> Loop:
+def grid(*extents: object, annotations: object = None) -> Loop:
     return Grid("T.grid", _extents("T.grid", extents))
 
 

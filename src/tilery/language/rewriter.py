@@ -84,8 +84,9 @@ def _compile(
         enclosing = enclosing.body[0]
     enclosing.body = [tree]
     code: CodeType = compile(ast.fix_missing_locations(holder), file, "exec", flags, dont_inherit=True)
-    while code.co_name != ACTIVATION:
-        code = nested_code(code)[-1]
+    codes = [code]
+    while (code := codes.pop()).co_name != ACTIVATION:
+        codes += nested_code(code)
     return code.replace(co_name=name, co_qualname=name)
 
 

@@ -18,7 +18,8 @@ from functools import lru_cache
 from types import CodeType, FrameType, FunctionType
 from typing import Any, NamedTuple
 
-from tilery.errors import Span
+from tilery.dtypes import DType
+from tilery.errors import CompileError, Span
 from tilery.language.diagnostics import describe, mistake, warn
 
 POSTPONED = __future__.annotations.compiler_flag
@@ -155,13 +156,19 @@ def nested_code(code: CodeType) -> list[CodeType]:
 def annotation_tree(annotation: ast.expr) -> ast.expr:
     """An annotation, with one that is written in quotes parsed. A dtype's name stays a string."""
     if isinstance(annotation, ast.Constant) and isinstance(annotation.value, str):
-        if not annotation.value.isidentifier():
+        if not _names_a_dtype(annotation.value):
             with suppress(SyntaxError):
                 parsed = ast.parse(annotation.value.strip(), mode="eval").body
                 for node in ast.walk(parsed):
                     ast.copy_location(node, annotation)
                 return parsed
     return annotation
+
+
+def _names_a_dtype(text: str) -> bool:
+    with suppress(CompileError):
+        return bool(DType(text)) and text not in ("int", "float", "bool")
+    return False
 
 
 def annotation_scope(function: FunctionType) -> dict[str, Any]:
