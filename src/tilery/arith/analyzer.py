@@ -49,10 +49,11 @@ class Analyzer:
         self._facts: tuple[Linear, ...] = ()  # each is >= 0
         self._products: dict[frozenset[tuple[Expr, int]], Expr] = {}
         self._forms: dict[Expr, Linear] = {}
+        self._simplified: dict[Expr, Expr] = {}
 
     # Learning
 
-    def _fork(self) -> Analyzer:
+    def fork(self) -> Analyzer:
         other = Analyzer(self._definitions)
         other._ranges, other._facts, other._products = dict(self._ranges), self._facts, self._products
         return other
@@ -63,7 +64,7 @@ class Analyzer:
 
     def in_loop(self, var: Var, start: Expr, stop: Expr) -> Analyzer:
         """What is known inside a loop of `var` over `range(start, stop)`."""
-        inner = self._fork()
+        inner = self.fork()
         inner._ranges[var] = (self.bounds(start)[0], self.bounds(stop)[1] - 1)
         for op, bound in (("ge", start), ("lt", stop)):
             if not isinstance(bound, Const):
@@ -71,9 +72,10 @@ class Analyzer:
         return inner
 
     def assuming(self, condition: Expr, holds: bool = True) -> Analyzer:
-        inner = self._fork()
+        inner = self.fork()
         inner._learn(condition, holds)
-        return inner
+        # Keeping this one keeps what it has worked out.
+        return self if inner._facts is self._facts and inner._ranges == self._ranges else inner
 
     def _learn(self, condition: Expr, holds: bool) -> None:
         match condition:
@@ -87,6 +89,7 @@ class Analyzer:
                 for fact in self._inequalities(op if holds else _NEGATED[op], a, b) or ():
                     self._learn_nonnegative(fact)
                 self._forms.clear()
+                self._simplified.clear()
 
     def _learn_nonnegative(self, fact: Linear) -> None:
         if len(fact.terms) != 1:
@@ -196,8 +199,14 @@ class Analyzer:
     def simplify(self, expr: Expr) -> Expr:
         """An equal expression, with its integer arithmetic simplified and known conditions decided."""
         if isinstance(expr, Var | Call | Cast | Select) and expr.dtype.is_integer and expr.dtype.lanes == 1:
-            return self.linear(expr).to_expr(expr.dtype)
-        return self._simplify_operands(expr)
+            form = self.linear(expr)
+            simple = form.to_expr(expr.dtype)
+            self._forms.setdefault(simple, form)
+            return simple
+        if expr not in self._simplified:
+            simple = self._simplified[expr] = self._simplify_operands(expr)
+            self._simplified.setdefault(simple, simple)
+        return self._simplified[expr]
 
     def _simplify_operands(self, expr: Expr) -> Expr:
         match expr:
@@ -255,7 +264,7 @@ class Analyzer:
         if form is not None:
             return form
         low, high = self._term_bounds(term)
-        return Linear({}, low) if low == high else Linear({term: 1})
+        return self._forms.setdefault(term, Linear({}, low) if low == high else Linear({term: 1}))
 
     def _multiply(self, a: Linear, b: Linear, dtype: DType) -> Linear:
         if len(a.terms) * len(b.terms) > 4:  # Multiplying out would grow without limit.

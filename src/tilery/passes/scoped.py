@@ -63,7 +63,7 @@ def inside(node: Node, known: Analyzer) -> Analyzer:
 
 def throughout(body: Body, known: Analyzer) -> Analyzer:
     """`known`, with the bounds of every variable that `body` defines, but no fact that needs a place."""
-    known = known.assuming(build.TRUE)
+    known = known.fork()
     for node in walk(body):
         for var, start, stop in counters_of(node):
             known.set_range(var, (known.bounds(start)[0], known.bounds(stop)[1] - 1))

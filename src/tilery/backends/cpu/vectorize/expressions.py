@@ -14,16 +14,22 @@ from tilery.backends.cpu import vectors
 from tilery.backends.cpu.strides import exact_strides
 from tilery.dtypes import int32, int64
 from tilery.ir import Buffer, BufferLoad, Call, Cast, Const, Expr, Node, Select, Var, build
-from tilery.ir.traversal import children, free_vars, rewrite, walk
+from tilery.ir.traversal import Tree, children, free_vars, rewrite, walk
 from tilery.passes.guard_accesses import unproved_bounds
 
 _COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 # Loads this many elements apart are cheaper by shuffles than one at a time.
 SMALL_STRIDES = (2, 4, 8)
+# A loop that repeats more than this for each lane gains little, and is slow to compile.
+_MOST_REPEATED_NODES = 100
 
 
 class NotVectorizable(Exception):
     pass
+
+
+class _GuardedGather(Exception):
+    """Tells the outermost `Select` to test and load lane by lane, which needs no mask."""
 
 
 class VectorExpressions:
@@ -33,7 +39,8 @@ class VectorExpressions:
         self.private: dict[Buffer, Buffer] = {}  # the vector form of each iteration's own memory
         self._lane = lane
         self._varies: dict[Node, bool] = {}
-        self._masked_gathers = 0
+        self._open_selects = 0
+        self._nodes_left = _MOST_REPEATED_NODES
 
     def varies(self, node: Node) -> bool:
         if isinstance(node, Var | Buffer):
@@ -75,6 +82,12 @@ class VectorExpressions:
                     return narrow
         assert isinstance(node, Call)
         return Call(node.op, tuple(self.vector(arg, mask, known) for arg in node.args), dtype)
+
+    def spend_on_lanes(self, tree: Tree) -> None:
+        """Account for `tree` being written out once for each lane."""
+        self._nodes_left -= sum(1 for _ in walk(tree))
+        if self._nodes_left < 0:
+            raise NotVectorizable
 
     def in_lane(self, node: Expr, position: int, known: Analyzer) -> Expr:
         """The scalar that `node` is in one lane."""
@@ -149,11 +162,14 @@ class VectorExpressions:
             return Select(
                 condition, if_true, self.vector(node.if_false, mask, known.assuming(node.condition, False))
             )
-        gathers = self._masked_gathers
-        if_true = self.vector(node.if_true, within(mask, condition), known)
-        if_false = self.vector(node.if_false, within(mask, build.call("not", condition)), known)
-        if self._masked_gathers > gathers:
-            return self._lane_by_lane(node, mask, known)
+        try:
+            self._open_selects += 1
+            if_true = self.vector(node.if_true, within(mask, condition), known)
+            if_false = self.vector(node.if_false, within(mask, build.call("not", condition)), known)
+        except _GuardedGather:
+            return self._lane_by_lane(node, mask, known, self._open_selects - 1)
+        finally:
+            self._open_selects -= 1
         match if_true, if_false:
             case Call("load_masked", (_, used)), Const() if used == condition and if_false == build.const(
                 0, if_false.dtype
@@ -163,10 +179,12 @@ class VectorExpressions:
                 return build.call("and", condition, if_true)
         return Select(condition, if_true, if_false)
 
-    def _lane_by_lane(self, node: Expr, mask: Expr | None, known: Analyzer) -> Expr:
+    def _lane_by_lane(self, node: Expr, mask: Expr | None, known: Analyzer, selects_around: int) -> Expr:
+        if mask is not None and selects_around:
+            raise _GuardedGather
+        self.spend_on_lanes(node)
         values = [self.in_lane(node, position, known) for position in range(self.lanes)]
         if mask is not None:
-            self._masked_gathers += 1
             zero = build.const(0, node.dtype)
             values = [
                 Select(vectors.lane(mask, position), value, zero) for position, value in enumerate(values)
@@ -216,7 +234,7 @@ class VectorExpressions:
             if mask is None and step in SMALL_STRIDES and offsets == list(range(0, step * self.lanes, step)):
                 if (picked := self._deinterleaved(buffer, first, step, known)) is not None:
                     return picked
-        return self._lane_by_lane(node, mask, known)
+        return self._lane_by_lane(node, mask, known, self._open_selects)
 
     def _deinterleaved(
         self, buffer: Buffer, first: tuple[Expr, ...], step: int, known: Analyzer

@@ -162,6 +162,7 @@ class VectorStatements(VectorExpressions):
         )
 
     def _scatter(self, node: BufferStore, value: Expr, mask: Expr | None, known: Analyzer) -> Body:
+        self.spend_on_lanes(node.indices)
         values = build.var("values", value.dtype)
         parts: list[Stmt] = [Bind(values, value)]
         for position in range(self.lanes):
