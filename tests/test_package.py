@@ -26,7 +26,7 @@ def test_jit_stays_the_function_and_nothing_heavy_is_imported():
         import tilery.jit, tilery.autotuner
         assert callable(tilery.jit) and tilery.JITKernel is tilery.Kernel
         tilery.compile(programs.scale(), [1], target="cpu")(np.ones(8, np.float32))
-        tilery.compile(programs.matmul(8, 8, 8, "bfloat16"), target="cpu")
+        tilery.compile(programs.matmul(32, 32, 32, "bfloat16"), target="cpu")
         print(sorted({"torch", "ml_dtypes", "scipy", "typer", "rich"} & sys.modules.keys()))
     """)
     assert loaded == "[]"

@@ -37,12 +37,42 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
-    "ArgumentError", "CompileError", "DataType", "Fragment", "IRModule", "JITKernel", "Kernel", "KernelError",
-    "Layout", "PassConfigKey", "Profiler", "Target", "TargetError", "TensorSupplyType", "TileryError",
-    "TileryWarning", "abi", "autotune", "cdiv", "compile", "disable_cache", "enable_cache", "env",
-    "from_source", "ir", "is_cache_enabled", "jit", "language", "layout", "math", "next_power_of_2",
-    "par_compile", "set_log_level", "tvm", "FormatError",
-]  # fmt: skip
+    "ArgumentError",
+    "CompileError",
+    "DataType",
+    "FormatError",
+    "Fragment",
+    "IRModule",
+    "JITKernel",
+    "Kernel",
+    "KernelError",
+    "Layout",
+    "PassConfigKey",
+    "Profiler",
+    "Target",
+    "TargetError",
+    "TensorSupplyType",
+    "TileryError",
+    "TileryWarning",
+    "abi",
+    "autotune",
+    "cdiv",
+    "compile",
+    "disable_cache",
+    "enable_cache",
+    "env",
+    "from_source",
+    "ir",
+    "is_cache_enabled",
+    "jit",
+    "language",
+    "layout",
+    "math",
+    "next_power_of_2",
+    "par_compile",
+    "set_log_level",
+    "tvm",
+]
 
 # TileLang's module paths, such as `tilery.utils.tensor`, are kept together in one folder.
 __path__.append(os.path.join(os.path.dirname(__file__), "compat"))

@@ -82,7 +82,8 @@ class DType(str):
         # Importing it can take ten times as long as importing NumPy.
         import ml_dtypes
 
-        return np.dtype(getattr(ml_dtypes, self.element))
+        scalar_type: type[np.generic] = getattr(ml_dtypes, self.element)
+        return np.dtype(scalar_type)
 
     @property
     def bytes(self) -> int:

@@ -152,8 +152,11 @@ class _Splitter:
     def _declare(self, node: Allocate | DeclBuffer) -> list[Stmt]:
         steps: list[Stmt] = []
         buffer: Buffer = self._here(node.buffer)
+        # Bindings go by name, and a macro may allocate under the same one twice.
+        is_taken = isinstance(node, Allocate) and buffer.name in (each.name for each in self._owners.values())
         buffer = replace(
             buffer,
+            name=f"{buffer.name}_{len(self._owners)}" if is_taken else buffer.name,
             shape=self._read_once(buffer.shape, f"{buffer.name}_size", steps),
             strides=buffer.strides and self._read_once(buffer.strides, f"{buffer.name}_stride", steps),
         )

@@ -40,6 +40,7 @@ class ArgumentChecker:
         self._positions = plan.inputs
         self._names = [plan.params[position].name for position in self._positions]
         self._warned: set[str] = set()
+        self.exporter = pytorch.Exporter()
 
     def in_order(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[Any, ...]:
         """The arguments, with those passed by name in their places."""
@@ -50,9 +51,6 @@ class ArgumentChecker:
         except KeyError:
             pass
         raise self._wrong_count(len(args), kwargs)
-
-    def export_foreign(self, value: Any) -> object | None:
-        return pytorch.export_plain_tensor(value, "gradient" in self._warned)
 
     def check(self, args: tuple[Any, ...]) -> Checked:
         if len(args) != len(self._names):
@@ -122,6 +120,7 @@ class ArgumentChecker:
                     f"{name} requires grad, but is read as data and no gradient flows through the kernel; "
                     "wrap the kernel with as_torch_op, or pass a detached tensor",
                 )
+                self.exporter.accepts_gradient = True
 
     def _warn_once(self, kind: str, message: str) -> None:
         if kind not in self._warned:

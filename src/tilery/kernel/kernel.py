@@ -60,7 +60,7 @@ class Kernel:
 
     def _call_with_care(self, args: tuple[Any, ...]) -> Any:
         for variant in tuple(self._aliased.values()):
-            if all(j < len(args) > i and args[i] is args[j] for i, j in variant.aliased):
+            if all(max(i, j) < len(args) and args[i] is args[j] for i, j in variant.aliased):
                 if (result := variant.direct_call(*args)) is not NotImplemented:
                     return result
         inputs, aliases, first_array = self._checker.check(args)
@@ -78,7 +78,7 @@ class Kernel:
 
     def _load(self, artifact: Artifact) -> _Variant:
         executable = backend_for(artifact.options).load(artifact)
-        direct_call = executable.direct_call(ForeignArrays(self._checker.export_foreign, pytorch.new_tensor))
+        direct_call = executable.direct_call(ForeignArrays(self._checker.exporter.export, pytorch.new_tensor))
         slot = artifact.plan.inputs.index
         aliased = [
             (slot(first), slot(other)) for first, *others in artifact.options.aliases for other in others
