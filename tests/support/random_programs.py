@@ -14,6 +14,8 @@ import numpy as np
 import tilery
 
 DTYPES = ["float32"] * 4 + ["int32"] * 3 + ["float16", "bfloat16", "float64", "int8", "int16", "int64"]
+GEMM_TYPES = [("float16", "float32"), ("bfloat16", "float32"), ("int8", "int32")]
+GEMM_TYPES += [(dtype, dtype) for dtype in ("float16", "float32", "float64")]
 SIZES = [1, 2, 3, 4, 5, 8, 8, 13, 16, 16, 20, 32, 32, 37, 48, 64]
 THREADS = [(1,), (7,), (16,), (32,), (32,), (48,), (64,), (16, 2), (4, 16), (8, 2, 2)]
 BLOCKS = 2
@@ -249,10 +251,7 @@ class Program:
 
     def gemm(self, names):
         tile, depth = self.random.choice(self.tiles), self.random.choice(SIZES)
-        dtype, sums = self.random.choice(
-            [("float32",) * 2, ("float16", "float32"), ("bfloat16", "float32"), ("int8", "int32")]
-            + [("float64",) * 2, ("float16",) * 2]
-        )
+        dtype, sums = self.random.choice(GEMM_TYPES)
         flips = [self.random.random() < 0.4 for _ in "ab"]
         shapes = (tile.shape[0], depth), (depth, tile.shape[1])
         operands = []

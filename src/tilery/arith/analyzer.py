@@ -14,7 +14,7 @@ from itertools import product
 from tilery.arith.linear import Linear
 from tilery.dtypes import DType
 from tilery.ir import BufferLoad, Call, Cast, Const, Expr, Select, Var, build
-from tilery.ir.traversal import map_children, substitute, walk
+from tilery.ir.traversal import map_children, walk
 
 Bounds = tuple[int, int]  # both ends included
 
@@ -48,6 +48,7 @@ class Analyzer:
         self._ranges: dict[Expr, Bounds] = {}
         self._facts: tuple[Linear, ...] = ()  # each is >= 0
         self._products: dict[frozenset[tuple[Expr, int]], Expr] = {}
+        self._derived_ranges: dict[Expr, Bounds] = {}
         self._forms: dict[Expr, Linear] = {}
         self._simplified: dict[Expr, Expr] = {}
 
@@ -88,8 +89,8 @@ class Analyzer:
             case Call(op, (a, b)) if op in _NEGATED and not reads_memory(condition):
                 for fact in self._inequalities(op if holds else _NEGATED[op], a, b) or ():
                     self._learn_nonnegative(fact)
-                self._forms.clear()
-                self._simplified.clear()
+                for cache in (self._derived_ranges, self._forms, self._simplified):
+                    cache.clear()
 
     def _learn_nonnegative(self, fact: Linear) -> None:
         if len(fact.terms) != 1:
@@ -182,6 +183,11 @@ class Analyzer:
     def _term_bounds(self, term: Expr) -> Bounds:
         if term in self._ranges:
             return self._ranges[term]
+        if term not in self._derived_ranges:
+            self._derived_ranges[term] = self._derive_bounds(term)
+        return self._derived_ranges[term]
+
+    def _derive_bounds(self, term: Expr) -> Bounds:
         limits = _limits(term.dtype)
         found = limits
         match term:
@@ -218,7 +224,7 @@ class Analyzer:
                     return self.simplify(if_true if condition.value else if_false)
                 if_true = self.assuming(condition).simplify(if_true)
                 return Select(condition, if_true, self.assuming(condition, False).simplify(if_false))
-            case Call("and" | "or" as op, (a, b)):
+            case Call(op, (a, b)) if op in ("and", "or"):
                 a, b = self.simplify(a), self.simplify(b)
                 for known, other in ((a, b), (b, a)):
                     if isinstance(known, Const):
@@ -240,6 +246,8 @@ class Analyzer:
         """`expr`, an integer, as a sum of simplified terms; equal to it but for a wrap."""
         form = self._forms.get(expr)
         if form is None:
+            # Simplifying it may consult a fact that mentions it.
+            self._forms[expr] = Linear({expr: 1})
             form = self._forms[expr] = self._linear(expr)
         return form
 
@@ -320,10 +328,6 @@ class Analyzer:
             quotient + Linear({Call("floordiv", operands, dtype): 1}),
             Linear({Call("floormod", operands, dtype): 1}),
         )
-
-    def at(self, expr: Expr, values: Mapping[Var, Expr]) -> Expr:
-        """`expr` with `values` put in, simplified."""
-        return self.simplify(substitute(expr, values))
 
 
 def _factors(expr: Expr) -> list[Expr]:

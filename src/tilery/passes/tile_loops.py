@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 from tilery import dtypes
 from tilery.dtypes import DType
@@ -32,6 +33,7 @@ from tilery.ir.intrinsics import identity
 from tilery.ir.traversal import map_children, rewrite
 
 ElementOp = Copy | Fill | Reduce | Scan
+_Op = TypeVar("_Op", bound=Stmt)
 _ZERO = build.index(0)
 
 
@@ -64,7 +66,7 @@ def _with_span(node: Stmt, span: Span | None) -> Stmt:
     return type(node)(*node.fields(), span=span) if isinstance(node, Stmt) else node
 
 
-def bind_loaded_operands(op: Stmt) -> tuple[Body, Stmt]:
+def bind_loaded_operands(op: _Op) -> tuple[Body, _Op]:
     """Evaluate once, before `op`, each start, extent and value that loads from memory."""
     names: dict[Expr, Var] = {}
 

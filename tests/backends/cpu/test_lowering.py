@@ -1,0 +1,132 @@
+"""The shape of the generated C: what makes it fast, and what makes it readable."""
+
+import re
+
+import numpy as np
+import pytest
+
+import tilery
+import tilery.language as T
+
+
+def source_of(program):
+    """For 32-byte vectors, which every processor's compiler can build."""
+    return tilery.compile(program, target="cpu -vector_bytes=32").kernel_source
+
+
+def functions(source):
+    return dict(re.findall(r"^(?:static )?void (\w+)\(.*?\{\n(.*?)^\}", source, re.M | re.S))
+
+
+def matmul(size, dtype="float32"):
+    @T.prim_func
+    def main(A: T.Tensor((size, size), dtype), B: T.Tensor((size, size), dtype), C: T.Tensor((size, size))):
+        with T.Kernel(T.ceildiv(size, 48), T.ceildiv(size, 48)) as (bx, by):
+            a, b = T.alloc_shared((48, 48), dtype), T.alloc_shared((48, 48), dtype)
+            acc = T.alloc_fragment((48, 48), T.float32)
+            T.clear(acc)
+            for k in T.Pipelined(T.ceildiv(size, 48)):
+                T.copy(A[by * 48, k * 48], a)
+                T.copy(B[k * 48, bx * 48], b)
+                T.gemm(a, b, acc)
+            T.copy(acc, C[by * 48, bx * 48])
+
+    return main
+
+
+def test_gemm_is_a_packed_micro_kernel_that_prefetches():
+    helpers = functions(source_of(matmul(96, "float16")))
+    assert any(body.count("float32x8 c") >= 12 for name, body in helpers.items() if "micro_kernel" in name)
+    assert "tl_to_float32_float16x8" in helpers["tl_pack_B"]
+    assert "__builtin_prefetch(&A[" in helpers["tl_gemm_acc"]
+
+
+def test_only_edge_tiles_are_guarded():
+    assert "masked" not in source_of(matmul(96))
+    interior, edge = functions(source_of(matmul(100)))["tl_copy_acc_to_C"].split("} else {", 1)
+    assert "masked" not in interior
+    assert "masked" in edge
+
+
+def test_no_helper_is_defined_and_left_unused():
+    source = source_of(matmul(100, "bfloat16"))
+    for name in re.findall(r"^static .*?(tl_\w+)\(", source, re.M):
+        assert len(re.findall(rf"\b{name}\(", source)) > 1, name
+
+
+def test_loops_over_one_tile_fuse_and_the_tile_disappears():
+    @T.prim_func
+    def main(X: T.Tensor((8, 64)), Y: T.Tensor((8, 64))):
+        with T.Kernel(1):
+            tile = T.alloc_fragment((8, 64), T.float32)
+            T.copy(X, tile)
+            for i, j in T.Parallel(8, 64):
+                tile[i, j] = T.exp(tile[i, j])
+            T.copy(tile, Y)
+
+    source = source_of(main)
+    assert len(functions(source)) == 2
+    assert "block->scratch" not in source
+    assert "tl_exp_float32x8(" in source
+
+
+def test_code_that_no_thread_index_reaches_runs_once():
+    @T.prim_func
+    def main(X: T.Tensor((4,), "int32"), Y: T.Tensor((1,), "int32")):
+        with T.Kernel(1, threads=256):
+            Y[0] = X[1] * X[2]
+
+    assert "for (" not in functions(source_of(main))["main_"]
+
+
+def test_accumulating_into_one_cell_in_parallel_is_refused():
+    @T.prim_func
+    def main(X: T.Tensor((64,)), Y: T.Tensor((1,))):
+        with T.Kernel(1):
+            for i in T.Parallel(64):
+                Y[0] += X[i]
+
+    with pytest.raises(tilery.CompileError, match=r"(?s)which is a race.*Y\[0\] \+= X\[i\].*T.reduce_sum"):
+        tilery.compile(main, target="cpu")
+
+
+def test_eight_bit_floats_are_refused_by_name():
+    @T.prim_func
+    def main(X: T.Tensor((4,), T.float8_e5m2), Y: T.Tensor((4,))):
+        with T.Kernel(1):
+            T.copy(X, Y)
+
+    with pytest.raises(tilery.CompileError, match="float8_e5m2"):
+        tilery.compile(main, target="cpu")
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "float16", "int8"])
+@pytest.mark.parametrize("shape", [(32, 48), (8, 20)])
+def test_transposes_in_registers(target, rng, dtype, shape):
+    @T.prim_func
+    def main(X: T.Tensor(shape, dtype), Y: T.Tensor(shape[::-1], dtype)):
+        with T.Kernel(1):
+            for i, j in T.Parallel(*shape):
+                Y[j, i] = X[i, j]
+
+    x = rng.integers(-100, 100, shape).astype(dtype)
+    kernel = tilery.compile(main, out_idx=[1])
+    np.testing.assert_array_equal(kernel(x), x.T)
+    assert target == "interpreter" or "tl_shuffle(" in kernel.kernel_source or dtype == "float64"
+
+
+@pytest.mark.parametrize("step", [2, 4, 8])
+def test_strided_and_repeated_elements(target, rng, step):
+    @T.prim_func
+    def main(X: T.Tensor((64 * step,), "int32"), Y: T.Tensor((64,), "int32")):
+        with T.Kernel(1):
+            for i in T.Parallel(64):
+                Y[i] = (
+                    X[i * step + step - 1] * 1000 + X[i // step] * 100 + X[63 - i] * 10 + X[i * step + step]
+                )
+
+    x, i = rng.integers(0, 10, 64 * step, np.int32), np.arange(64)
+    expected = (
+        x[i * step + step - 1] * 1000 + x[i // step] * 100 + x[63 - i] * 10 + np.append(x, 0)[i * step + step]
+    )
+    np.testing.assert_array_equal(tilery.compile(main, out_idx=[1])(x), expected)
