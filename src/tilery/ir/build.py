@@ -26,6 +26,8 @@ def const(value: bool | int | float, dtype: DType) -> Const:
     if dtype.is_integer and isinstance(value, int):
         lowest = int(dtype.min_value)
         return Const((value - lowest) % (1 << dtype.bits) + lowest, dtype)
+    if dtype.is_float and not value:
+        return Const(float(value), dtype)
     return _from_array(evaluate.convert(np.asarray(float(value)), dtype.element), dtype)
 
 

@@ -18,6 +18,12 @@ def is_half(dtype: DType) -> bool:
     return dtype.is_float and dtype.bits == 16
 
 
+def _half_bits(node: Const) -> int:
+    if node.dtype == dtypes.float16:
+        return int(np.float16(node.value).view(np.uint16))
+    return int(np.float32(node.value).view(np.uint32)) >> 16
+
+
 class CpuPrinter(CPrinter):
     def __init__(self, cpu: CpuModel, prefix: str = "tl_", reserved: tuple[str, ...] = ()) -> None:
         super().__init__(reserved)
@@ -39,7 +45,7 @@ class CpuPrinter(CPrinter):
         if node.dtype.lanes > 1:
             return self.apply("broadcast", node.dtype, Const(node.value, node.dtype.element))
         if is_half(node.dtype):
-            return Code(f"{int(build.as_array(node).view(np.uint16)):#06x}")
+            return Code(f"{_half_bits(node):#06x}")
         return super().constant(node)
 
     def cast(self, node: Cast) -> Code:
