@@ -36,6 +36,27 @@ def host_features() -> frozenset[str]:
         return frozenset(name for name, (flag, _) in _X86_FEATURES.items() if flag in flags)
 
 
+@functools.cache
+def host_model() -> str:
+    """The processor's make and model, as far as the system tells."""
+    if sys.platform == "darwin":
+        return _sysctl_bytes("machdep.cpu.brand_string").rstrip(b"\0").decode(errors="replace")
+    wanted = ("model", "cpu family", "CPU implementer", "CPU part")
+    try:
+        with open("/proc/cpuinfo", errors="replace") as lines:
+            return "; ".join(sorted({" ".join(line.split()) for line in lines if line.startswith(wanted)}))
+    except OSError:
+        return ""
+
+
+def host_system() -> str:
+    """The operating system and its C library, which a binary is linked against."""
+    try:
+        return f"{sys.platform} {os.confstr('CS_GNU_LIBC_VERSION')}"
+    except (ValueError, OSError):
+        return sys.platform
+
+
 def _cpuinfo_flags() -> list[str]:
     try:
         with open("/proc/cpuinfo", errors="replace") as lines:
@@ -45,8 +66,12 @@ def _cpuinfo_flags() -> list[str]:
 
 
 def _sysctl(name: str) -> bool:
-    value = ctypes.c_int64(0)
+    return any(_sysctl_bytes(name))
+
+
+def _sysctl_bytes(name: str) -> bytes:
+    value = ctypes.create_string_buffer(256)
     size = ctypes.c_size_t(ctypes.sizeof(value))
     read = ctypes.CDLL(None).sysctlbyname
     failed = read(name.encode(), ctypes.byref(value), ctypes.byref(size), None, ctypes.c_size_t(0))
-    return not failed and value.value != 0
+    return b"" if failed else value.raw

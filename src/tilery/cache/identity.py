@@ -1,0 +1,57 @@
+"""Digests that say when two programs, two copies of Tilery or two machines are the same."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import os
+from collections.abc import Iterator
+
+from tilery import settings
+from tilery.cache.codec import Encoder
+from tilery.drivers.processor import host_arch, host_features, host_model
+from tilery.ir import PrimFunc
+from tilery.targets import Target, TargetLike
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__))
+
+
+def digest_of(*parts: object) -> str:
+    """For values whose `ascii` is the same in every process."""
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()
+
+
+def program_digest(func: PrimFunc) -> str:
+    """Covers the structure and the names, but not where the source is."""
+    encoder = Encoder(with_spans=False)
+    encoder.add(func)
+    return digest_of(encoder.rows)
+
+
+def machine_fingerprint(target: TargetLike = "auto") -> str:
+    """Equal only where timings on `target` can be compared."""
+    processor = host_arch(), host_model(), sorted(host_features())
+    return digest_of(str(Target(target)), processor, settings.usable_cores(), settings.num_threads())[:32]
+
+
+@functools.cache
+def code_digest() -> str:
+    """Covers the contents of Tilery's own files, but neither their times nor where they are."""
+    digest = hashlib.sha256()
+    for path in sorted(_files_under(_PACKAGE)):
+        with open(path, "rb", buffering=0) as file:
+            contents = file.readall()
+        digest.update(f"{path.removeprefix(_PACKAGE)} {len(contents)}\n".encode())
+        digest.update(contents)
+    return digest.hexdigest()
+
+
+def _files_under(directory: str) -> Iterator[str]:
+    with os.scandir(directory) as entries:
+        for entry in entries:
+            if entry.name.startswith((".", "__pycache__")):
+                continue
+            if entry.is_dir():
+                yield from _files_under(entry.path)
+            elif not entry.name.endswith(("~", ".pyc")):
+                yield entry.path
