@@ -197,6 +197,10 @@ def test_a_mistake_in_the_file_gives_its_line(cli, source, message):
     assert message in cli("run bad.py", status=1)
 
 
+def test_sizes_beyond_any_memory_give_a_message(cli):
+    assert "out of memory" in cli("run kernels.py:eager M=2000000000 N=2000000000 -t interpreter", status=1)
+
+
 def test_the_file_may_import_its_neighbours_and_be_saved_on_windows(cli):
     Path("a:b").mkdir()
     Path("a:b/neighbour_of_user_file.py").write_text("SIZE = 3")

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import math
+import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from enum import Enum
 from typing import Any
@@ -68,6 +70,8 @@ def make_argument(
     shape = tuple(concrete_size(extent, values) for extent in param.shape)
     if min(shape, default=0) < 0:
         raise ArgumentError(f"{param.name} would have the shape {shape}", hint="no size may be negative")
+    if math.prod(shape) > sys.maxsize // 8:  # where NumPy would raise a ValueError
+        raise MemoryError(f"{param.name} would have the shape {shape}")
     return laid_out(np.asarray(_draw(shape, param.dtype, supply_type, rng), param.dtype.numpy), param, values)
 
 
