@@ -130,3 +130,34 @@ def test_strided_and_repeated_elements(target, rng, step):
         x[i * step + step - 1] * 1000 + x[i // step] * 100 + x[63 - i] * 10 + np.append(x, 0)[i * step + step]
     )
     np.testing.assert_array_equal(tilery.compile(main, out_idx=[1])(x), expected)
+
+
+@pytest.mark.parametrize("use", ["copy", "through a tile", "epilogue", "also elsewhere"])
+def test_products_past_a_ragged_edge_are_skipped_only_if_unseen(target, rng, use):
+    @T.prim_func
+    def main(A: T.Tensor((96, 8)), B: T.Tensor((8, 192)), C: T.Tensor((50, 99)), D: T.Tensor((96, 192))):
+        with T.Kernel(2, 2) as (bx, by):
+            a, b = T.alloc_shared((48, 8), T.float32), T.alloc_shared((8, 96), T.float32)
+            acc, staged = T.alloc_fragment((48, 96), T.float32), T.alloc_shared((48, 96), T.float32)
+            T.copy(A[by * 48, 0], a)
+            T.copy(B[0, bx * 96], b)
+            T.gemm(a, b, acc, clear_accum=True)
+            if use == "through a tile":
+                T.copy(acc, staged)
+                T.copy(staged, C[by * 48, bx * 96])
+            elif use == "epilogue":
+                for i, j in T.Parallel(48, 96):
+                    C[by * 48 + i, bx * 96 + j] = T.min(acc[i, j], 1000)
+            else:
+                T.copy(acc, C[by * 48, bx * 96])
+            if use == "also elsewhere":
+                T.copy(acc, D[by * 48, bx * 96])
+
+    a, b = (rng.integers(-4, 5, shape).astype(np.float32) for shape in ((96, 8), (8, 192)))
+    kernel = tilery.compile(main, out_idx=[2, 3])
+    c, d = kernel(a, b)
+    np.testing.assert_array_equal(c, (a @ b)[:50, :99])
+    if use == "also elsewhere":
+        np.testing.assert_array_equal(d, a @ b)
+    elif target != "interpreter":
+        assert "tile_stop" in kernel.kernel_source

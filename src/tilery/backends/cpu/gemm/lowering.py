@@ -10,6 +10,7 @@ from typing import Any
 from tilery.arith import Analyzer
 from tilery.backends.cpu import vectors
 from tilery.backends.cpu.gemm.blocking import Run, panel_width, panels, row_runs, vector_widths
+from tilery.backends.cpu.gemm.liveness import Limits, Liveness
 from tilery.backends.cpu.gemm.operands import Matrix, Packed, Storage, compute_type
 from tilery.backends.cpu.gemm.prefetch import prefetch_share, upcoming_regions
 from tilery.ir import (
@@ -34,6 +35,7 @@ from tilery.ir import (
 )
 from tilery.ir.traversal import walk
 from tilery.passes.guard_accesses import unproved_bounds
+from tilery.passes.remarks import remark
 from tilery.passes.scoped import ScopedRewriter, inside
 from tilery.passes.tile_loops import bind_loaded_operands
 from tilery.targets.cpu import CpuModel
@@ -50,12 +52,13 @@ def lower_gemms(func: PrimFunc, cpu: CpuModel) -> PrimFunc:
     """Replace each `Gemm`, and store the tiles that only it reads as it wants them."""
     if not any(isinstance(node, Gemm) for node in walk(func)):
         return func
-    return _Lowering(Storage(func, cpu), cpu).run(func)
+    return _Lowering(Storage(func, cpu), Liveness(func), cpu).run(func)
 
 
 class _Lowering(ScopedRewriter):
-    def __init__(self, storage: Storage, cpu: CpuModel) -> None:
+    def __init__(self, storage: Storage, liveness: Liveness, cpu: CpuModel) -> None:
         self._storage = storage
+        self._liveness = liveness
         self._cpu = cpu
 
     def visit(self, node: Node, known: Analyzer) -> Any:
@@ -98,6 +101,7 @@ class _Lowering(ScopedRewriter):
         def staged(region: Region, loads: bool = True) -> Region:
             region = replace(region, buffer=self._storage.widened.get(region.buffer, region.buffer))
             tile = build.buffer(f"{region.buffer.name}_{dtype}", region.extents[-2:], dtype, Scope.SHARED)
+            remark(f"T.gemm copies {region.buffer.name} to a {dtype} tile at each call", op.span)
             before.extend(
                 [Allocate(tile, span=op.span)] + [Copy(region, build.whole(tile), span=op.span)] * loads
             )
@@ -114,7 +118,8 @@ class _Lowering(ScopedRewriter):
             c = staged(op.c, loads=op.clear != build.TRUE)
             after.append(Copy(c, op.c, span=op.span))
         product = _Product(a_matrix, b_element, Matrix(c), op.clear, self._cpu)
-        section = Section(f"gemm_{op.c.buffer.name}", product.loops(upcoming), span=op.span)
+        live = self._liveness.limits(op.c.buffer) if op.c == build.whole(op.c.buffer) else (None, None)
+        section = Section(f"gemm_{op.c.buffer.name}", product.loops(live, upcoming), span=op.span)
         return (*before, section, *after)
 
     def _panels_of_b(self, op: Gemm, direct: Region | None, before: list[Stmt]) -> PanelElement:
@@ -129,6 +134,7 @@ class _Lowering(ScopedRewriter):
         if packed is None:
             source = replace(op.b, buffer=self._storage.widened.get(op.b.buffer, op.b.buffer))
             packed = Packed.like(Matrix(source, op.transpose_b), compute_type(op), self._cpu)
+            remark(f"T.gemm packs {op.b.buffer.name} at each call, since no whole T.copy can do so", op.span)
             axes = (len(source.starts) - 2, len(source.starts) - 1)
             before += [
                 Allocate(packed.buffer, span=op.span),
@@ -146,7 +152,7 @@ class _Product:
         self._dtype = c.region.buffer.dtype
         self._width = panel_width(c.shape[1], self._dtype, cpu)
 
-    def loops(self, upcoming: Sequence[Region]) -> Body:
+    def loops(self, live: Limits, upcoming: Sequence[Region]) -> Body:
         """A panel of B stays in the first-level cache while all rows of A pass by."""
         rows, columns = self._c.shape
         plan = [
@@ -169,8 +175,15 @@ class _Product:
                 kernel = self._micro_kernel(
                     _affine(height.start, (tile, height.size)), height.size, panel, run
                 )
-                row_loops.append(For(tile, _ZERO, build.index(height.count), (*fetches, kernel)))
-            body.append(For(panel, build.index(first), build.index(first + run.count), tuple(row_loops)))
+                row_loops.append(For(tile, _ZERO, _needed(height, live[0]), (*fetches, kernel)))
+            body.append(
+                For(
+                    panel,
+                    build.index(first),
+                    build.call("add", _needed(run, live[1]), first),
+                    tuple(row_loops),
+                )
+            )
             taken += run.count * per_panel
         return tuple(body)
 
@@ -217,6 +230,14 @@ class _Product:
         depth = build.index(self._a.shape[1])
         body = (*zeros, For(k, _ZERO, depth, tuple(step)), If(self._clear, finish(False), finish(True)))
         return Section(f"micro_kernel_{height}x{run.size}", body)
+
+
+def _needed(run: Run, live: Expr | None) -> Expr:
+    """How many tiles of `run` hold any of the first `live` elements."""
+    if live is None:
+        return build.index(run.count)
+    tiles = build.call("floordiv", build.call("add", live, run.size - 1 - run.start), run.size)
+    return build.call("min", tiles, run.count)
 
 
 def _affine(constant: int, *terms: tuple[Expr, int]) -> Expr:

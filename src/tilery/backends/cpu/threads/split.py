@@ -42,6 +42,7 @@ from tilery.ir import (
 )
 from tilery.ir.effects import accesses, commute, memory_read, own_accesses
 from tilery.ir.traversal import fresh_copy, map_children, rewrite, walk
+from tilery.passes.remarks import remark
 from tilery.passes.scoped import analyzer_for, inside, throughout
 from tilery.passes.simplify import escaping_jumps, simplify_body
 from tilery.passes.tile_loops import ElementOp, as_loops, serial_nest
@@ -317,6 +318,7 @@ class _Splitter:
 
     def _deal_iterations(self, loop: Parallel, mask: Expr) -> Body:
         """Run a loop that uses per-thread state, each iteration as the thread that it falls to."""
+        remark("this T.Parallel loop uses per-thread state, so it is not vectorised", loop.span)
         number: Expr = _ZERO
         for var, extent in zip(loop.vars, loop.extents, strict=True):
             number = build.call("add", build.call("mul", number, extent), var)
