@@ -8,6 +8,7 @@ from typing import Any
 
 from tilery.abi.definition import KernelDefinition, KernelSettings
 from tilery.abi.plan import Plan
+from tilery.abi.signature import Signature
 from tilery.ir.nodes import PrimFunc
 from tilery.targets import CpuModel, Target
 
@@ -23,6 +24,7 @@ class CompileOptions:
     compile_flags: tuple[str, ...] = ()
     # Groups of positions that receive one array. The first of each stands for the others.
     aliases: tuple[tuple[int, ...], ...] = ()
+    signature: Signature | None = None  # of a program that came from index notation
 
 
 @dataclass(frozen=True, slots=True)

@@ -54,7 +54,9 @@ def split_host(func: PrimFunc, outputs: tuple[int, ...]) -> tuple[Plan, list[Pri
     allocations = tuple(AllocateOutput(tensors[position], position) for position in outputs)
     memory = memory_written(func.body)
     written = frozenset(position for position, param in tensors.items() if param.data in memory)
-    return Plan(func.name, func.params, outputs, written, checks, allocations + steps), splitter.launches
+    params = (*func.params, *splitter.outputs)
+    outputs += tuple(range(len(func.params), len(params)))
+    return Plan(func.name, params, outputs, written, checks, allocations + steps), splitter.launches
 
 
 def _count_launches(tree: Tree) -> int:
@@ -88,8 +90,10 @@ def _runs_on_host(statement: Stmt) -> bool:
 class _Splitter:
     def __init__(self, func: PrimFunc) -> None:
         self.launches: list[PrimFunc] = []
+        self.outputs: list[Buffer] = []  # those that the body allocates, which follow the parameters
         self._func = func
         self._has_one_launch = _count_launches(func.body) <= 1
+        self._inlines = not any(isinstance(node, Launch) and node.trusted for node in walk(func.body))
         self._owners = {param.data: param for param in func.params if isinstance(param, Buffer)}
         self._views: list[DeclBuffer] = []
         self._replacements: dict[Any, Any] = {}
@@ -125,6 +129,7 @@ class _Splitter:
                 # The launch's simplifier can then relate the value to the sizes that it comes from.
                 if (
                     var.dtype.is_integer
+                    and self._inlines
                     and not _loads(value)
                     and len(list(walk(value))) <= _MAX_INLINED_NODES
                 ):
@@ -169,6 +174,9 @@ class _Splitter:
         is_valid = build.all_of(build.call("ge", size, 0) for size in buffer.shape + (buffer.strides or ()))
         if is_valid != build.TRUE:
             steps.append(Assert(is_valid, f"{buffer.name} has a negative size", span=node.span))
+        if isinstance(node, Allocate) and node.is_output:
+            self.outputs.append(buffer)
+            return [*steps, AllocateOutput(buffer, len(self._func.params) + len(self.outputs) - 1)]
         return [*steps, node]
 
     def _launch(self, launch: Launch) -> list[Stmt]:

@@ -184,8 +184,8 @@ class Select(Expr):
 class Buffer(Node):
     """An array over the memory that `data` points at. Views of one memory share `data`.
 
-    `strides` count elements; None means contiguous and row-major. Only global buffers have run-time
-    shapes or any strides. Traversals treat a buffer as a leaf.
+    `strides` count elements; None means contiguous and row-major. Only global buffers have any strides,
+    or, outside a trusted `Launch`, run-time shapes. Traversals treat a buffer as a leaf.
     """
 
     name: str
@@ -268,9 +268,13 @@ class Bind(Stmt):
 
 @_node
 class Allocate(Stmt):
-    """Give `buffer` memory of undefined contents, afresh each time this runs."""
+    """Give `buffer` memory of undefined contents, afresh each time this runs.
+
+    With `is_output` it is returned, after the function's `outputs`, so a launch may compute its size.
+    """
 
     buffer: Buffer
+    is_output: bool = False
 
 
 @_node
@@ -451,6 +455,10 @@ class Launch(Stmt):
     """A `T.Kernel` block: a grid of independent blocks, whose threads run `body` in lockstep.
 
     There are one to three `block_vars` and always three `thread_vars`, x first.
+
+    A `trusted` launch is serial code for one thread, whose generator vouches that no access is out of range
+    and that blocks do not race. Only its `VECTORIZED` loops are worth vectorising, and its shared buffers
+    may have sizes that the host computed.
     """
 
     block_vars: tuple[Var, ...]
@@ -459,6 +467,7 @@ class Launch(Stmt):
     threads: tuple[int, ...]
     body: Body
     prelude: str = ""
+    trusted: bool = False
 
 
 @_node

@@ -41,6 +41,7 @@ class _Verifier:
         self.visible: dict[Var | Buffer, None] = {}
         self.memory_bytes: dict[Var, int | None] = {}
         self.enclosing: list[type[Stmt]] = []
+        self.host_values: set[Var | Buffer] | None = None  # inside a trusted launch
 
     # Names
 
@@ -89,7 +90,7 @@ class _Verifier:
                 "give one stride for each axis",
             )
         size_bytes = static_bytes(buffer)
-        if buffer.scope is not Scope.GLOBAL and size_bytes is None:
+        if buffer.scope is not Scope.GLOBAL and size_bytes is None and not self.is_workspace(buffer):
             raise _error(
                 f"the {buffer.scope} buffer {buffer.name} has a run-time shape or strides",
                 "give a tile a constant shape, and cover a dynamic size with several tiles",
@@ -103,6 +104,12 @@ class _Verifier:
                 "make the view no larger than the buffer that it views",
             )
         self.visible[buffer] = None
+
+    def is_workspace(self, buffer: Buffer) -> bool:
+        if self.host_values is None or buffer.scope is not Scope.SHARED or buffer.strides is not None:
+            return False
+        names = [node for node in walk(buffer.shape) if isinstance(node, Var | Buffer)]
+        return all(isinstance(name, Var) and name in self.host_values for name in names)
 
     # Expressions
 
@@ -204,6 +211,8 @@ class _Verifier:
             case nodes.Allocate(buffer):
                 self.define(buffer.data)
                 self.declare(buffer)
+                if node.is_output and self.enclosing:
+                    raise _error(f"the output {buffer.name} is allocated in a kernel, a loop or a branch")
                 if buffer.scope is not Scope.GLOBAL:
                     self.in_kernel(f"the allocation of {buffer.name}")
                 elif nodes.Launch in self.enclosing:
@@ -283,7 +292,11 @@ class _Verifier:
         if len(node.thread_vars) != 3 or len(node.threads) != 3 or min(node.threads) < 1:
             raise _error("a block needs three thread variables, and three positive extents")
         self.integers(node.grid, "an extent of the grid")
+        if node.trusted and node.threads != (1, 1, 1):
+            raise _error("a trusted launch must have one thread")
+        self.host_values = set(self.visible) if node.trusted else None
         self.nested(node, node.body, node.block_vars + node.thread_vars)
+        self.host_values = None
 
     def tile_operation(self, node: nodes.TileOp) -> None:
         name = f"T.{type(node).__name__.lower()}" if not isinstance(node, nodes.Scan) else "a scan"

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numbers
 import shlex
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from tilery.abi import CompileOptions, KernelSettings
@@ -21,7 +22,7 @@ OutIdx = int | Sequence[int] | None
 
 
 def compile(
-    program: Program | None = None,
+    program: Program | str | None = None,
     out_idx: OutIdx = None,
     execution_backend: str | None = None,
     target: TargetLike = "auto",
@@ -32,14 +33,19 @@ def compile(
     *,
     settings: KernelSettings | None = None,
     func: Program | None = None,
+    formats: Mapping[str, Any] | None = None,
+    dtype: Any = None,
+    index_dtype: Any = None,
 ) -> Kernel:
-    """Compile a `@T.prim_func` or an `IRModule`.
+    """Compile a `@T.prim_func`, an `IRModule` or a line of index notation.
+
+    `formats`, `dtype` and `index_dtype` describe the tensors of index notation: each dtype is one for all,
+    or a dict by name. What is left out is taken from the operands of each call.
 
     `out_idx` gives the positions of the tensors that each call allocates and returns. `func` is
     TileLang's name for `program`; its `execution_backend`, `target_host` and `verbose` have no effect.
     """
     _refuse_misplaced_target(execution_backend)
-    function = _function_of(func if program is None else program)
     if settings is not None and not isinstance(settings, KernelSettings):
         raise CompileError(
             f"settings must be a KernelSettings, but is of type {type(settings).__name__}",
@@ -52,11 +58,23 @@ def compile(
         )
     options = CompileOptions(
         target=Target(target),
-        out_idx=_output_positions(function, out_idx),
         settings=settings or KernelSettings(),
         pass_configs={str(key): value for key, value in (pass_configs or {}).items()},
         compile_flags=_split_flags(compile_flags),
     )
+    if isinstance(program, str):
+        from tilery.kernel.notation.kernel import compile_signature
+        from tilery.kernel.notation.signatures import stated_signature
+
+        if out_idx is not None:
+            raise CompileError("index notation takes no out_idx", hint="pass formats by keyword: formats=...")
+        return compile_signature(stated_signature(program, formats, dtype, index_dtype), options)
+    if any(option is not None for option in (formats, dtype, index_dtype)):
+        raise CompileError(
+            "formats, dtype and index_dtype are for index notation", hint="declare a prim_func's types in it"
+        )
+    function = _function_of(func if program is None else program)
+    options = replace(options, out_idx=_output_positions(function, out_idx))
     return Kernel(compile_artifact(function, options))
 
 

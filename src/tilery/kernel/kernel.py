@@ -32,6 +32,13 @@ class _Variant(NamedTuple):
 class Kernel:
     """A compiled program. Call it with its inputs; it returns nothing, its one output, or a list of them."""
 
+    def __new__(cls, artifact: Artifact | None = None, *arguments: Any, **options: Any) -> Kernel:
+        if cls is Kernel and isinstance(artifact, Artifact) and artifact.options.signature is not None:
+            from tilery.kernel.notation.kernel import NotationKernel
+
+            return super().__new__(NotationKernel)
+        return super().__new__(cls)
+
     def __init__(self, artifact: Artifact, *, from_cache: bool = False) -> None:
         if not isinstance(artifact, Artifact):
             raise ArgumentError(

@@ -164,10 +164,15 @@ def tensor(
 
 @builtin
 def allocate(
-    scope: str, shape: object, dtype: object, strides: object = None, pointer: PointerType | None = None
+    scope: str,
+    shape: object,
+    dtype: object,
+    strides: object = None,
+    pointer: PointerType | None = None,
+    is_output: bool = False,
 ) -> Array:
     buffer = _fresh_buffer(scope, shape, dtype, strides, pointer)
-    current("T.ir.allocate").emit(ir.Allocate(buffer, span=here()))
+    current("T.ir.allocate").emit(ir.Allocate(buffer, is_output, span=here()))
     return Array(buffer)
 
 
@@ -316,9 +321,10 @@ def parallel(*extents: object, index_dtype: object = None) -> loops.Loop:
 
 class _Kernel(Launcher):
     def __init__(
-        self, grid: tuple[Expr, ...], threads: tuple[int, ...], prelude: str, index_dtype: object
+        self, grid: tuple[Expr, ...], threads: tuple[int, ...], prelude: str, index_dtype: object, trusted: bool
     ) -> None:
         super().__init__(list(map(Scalar, grid)), threads, prelude)
+        self._trusted = trusted
         self._dtypes = _index_dtypes(index_dtype, [extent.dtype for extent in grid] + [dtypes.int32] * 3)
 
     def __enter__(self) -> Any:
@@ -326,7 +332,7 @@ class _Kernel(Launcher):
         names = loops.index_names(self._pattern, len(grid), "T.ir.kernel")
         indices = _indices([*names, "tx", "ty", "tz"], self._dtypes)
         tracer.launch = ir.Launch(
-            indices[:-3], grid, indices[-3:], self._threads, (), self._prelude, span=here()
+            indices[:-3], grid, indices[-3:], self._threads, (), self._prelude, self._trusted, span=here()
         )
         self._block = tracer.open(Kind.KERNEL, indices)
         return loops.packed(list(map(Scalar, indices[:-3])), self._pattern)
@@ -334,11 +340,15 @@ class _Kernel(Launcher):
 
 @builtin
 def kernel(
-    *blocks: object, threads: int | tuple[int, ...], prelude: str = "", index_dtype: object = None
+    *blocks: object,
+    threads: int | tuple[int, ...],
+    prelude: str = "",
+    index_dtype: object = None,
+    trusted: bool = False,
 ) -> Launcher:
     """`index_dtype` is one for all indices, or one for each block index and then each thread index."""
     counts = threads if isinstance(threads, tuple) else (threads, 1, 1)
-    return _Kernel(tuple(map(expression, blocks)), counts, prelude, index_dtype)
+    return _Kernel(tuple(map(expression, blocks)), counts, prelude, index_dtype, trusted)
 
 
 @contextmanager

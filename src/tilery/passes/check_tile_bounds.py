@@ -51,6 +51,8 @@ class _Checker(ScopedRewriter):
         if isinstance(node, Stmt):
             self._span = node.span
         match node:
+            case Launch(trusted=True):
+                return node
             case If(condition) | While(condition) | Select(condition) | Call("and" | "or", (condition, _)):
                 self.visit(condition, known)
                 return node

@@ -39,6 +39,11 @@ def analyzer_for(func: PrimFunc) -> Analyzer:
     return known
 
 
+def is_trusted(func: PrimFunc) -> bool:
+    """Of the function of one launch."""
+    return any(isinstance(node, Launch) and node.trusted for node in func.body)
+
+
 def counters_of(node: Node) -> list[tuple[Var, Expr, Expr]]:
     """Each variable that a loop or launch counts with, and its start and stop."""
     match node:

@@ -59,7 +59,8 @@ def symbol(definition: KernelDefinition) -> str:
     return f"{name}_kernel" if name in _LIBRARY_NAMES else name
 
 
-def scratch_bytes(definition: KernelDefinition) -> int:
+def scratch_bytes(definition: KernelDefinition) -> Expr:
+    """In terms of the launch's arguments."""
     return _place_tiles(definition.body)[1]
 
 
@@ -73,27 +74,32 @@ def emit_device(definitions: Sequence[KernelDefinition], cpu: CpuModel) -> str:
     return f"{BLOCK_DECLARATION}\n{preludes}{helpers}{printer.take()}".rstrip() + "\n"
 
 
-def _size_bytes(buffer: Buffer) -> int:
+def _size_bytes(buffer: Buffer) -> Expr:
     element = (
         4 * buffer.dtype.lanes
         if buffer.dtype.kind == "bool" and buffer.dtype.lanes > 1
         else buffer.dtype.bytes
     )
-    return math.prod(build.static_ints(buffer.shape)) * element
+    size: Expr = build.index(element)
+    for extent in buffer.shape:
+        size = build.call("mul", build.cast(extent, size.dtype), size)
+    return size
 
 
 def _is_on_stack(buffer: Buffer) -> bool:
-    return buffer.scope in (Scope.VAR, Scope.LOCAL) and _size_bytes(buffer) <= _LARGEST_STACK_ARRAY_BYTES
+    is_per_thread = buffer.scope in (Scope.VAR, Scope.LOCAL)
+    return is_per_thread and build.call("le", _size_bytes(buffer), _LARGEST_STACK_ARRAY_BYTES) == build.TRUE
 
 
-def _place_tiles(func: PrimFunc) -> tuple[dict[Var, int], int]:
+def _place_tiles(func: PrimFunc) -> tuple[dict[Var, Expr], Expr]:
     """Where each tile lies in a worker's scratch memory, and how much of that there must be."""
-    offsets: dict[Var, int] = {}
-    end = 0
+    offsets: dict[Var, Expr] = {}
+    end: Expr = build.index(0)
     for node in walk(func):
         if isinstance(node, Allocate) and not _is_on_stack(node.buffer):
             offsets[node.buffer.data] = end
-            end += -(-_size_bytes(node.buffer) // CACHE_LINE_BYTES) * CACHE_LINE_BYTES
+            padded = build.call("add", _size_bytes(node.buffer), CACHE_LINE_BYTES - 1)
+            end = build.call("add", end, build.call("bit_and", padded, -CACHE_LINE_BYTES))
     return offsets, end
 
 
@@ -105,7 +111,7 @@ def _is_variable(var: Var) -> bool:
 class _DevicePrinter(CpuPrinter):
     def __init__(self, cpu: CpuModel, symbols: tuple[str, ...]) -> None:
         super().__init__(cpu, reserved=("block", *symbols))
-        self._offsets: dict[Var, int] = {}
+        self._offsets: dict[Var, Expr] = {}
         self._section_names = Names(symbols)
         self._sections: dict[Section, str] = {}
         self._by_reference: set[Var] = set()
@@ -241,7 +247,8 @@ class _DevicePrinter(CpuPrinter):
     def _allocate(self, buffer: Buffer) -> None:
         element, name = self.type_name(buffer.dtype), self.declare(buffer.data)
         if buffer.data in self._offsets:
-            self.line(f"{element} *{name} = ({element} *)(block->scratch + {self._offsets[buffer.data]});")
+            offset = self.expr(self._offsets[buffer.data])
+            self.line(f"{element} *{name} = ({element} *)(block->scratch + {offset});")
         elif _is_variable(buffer.data):
             self.line(f"{element} {name};")
         else:

@@ -112,9 +112,8 @@ class _HostPrinter(CpuPrinter):
         self.line(
             f"const int64_t {grid}[3] = {self._braced((*step.grid, build.index(1), build.index(1))[:3])};"
         )
-        self._serve(
-            "parallel_for", f"{_PREFIX}{name}_task", f"&{launch}", grid, str(scratch_bytes(definition))
-        )
+        scratch = self.expr(scratch_bytes(definition))
+        self._serve("parallel_for", f"{_PREFIX}{name}_task", f"&{launch}", grid, scratch)
 
     # The entry point
 

@@ -16,6 +16,7 @@ from tilery.ir import PrimFunc
 from tilery.passes.check_races import check_races
 from tilery.passes.guard_accesses import guard_accesses
 from tilery.passes.runner import Pass
+from tilery.passes.scoped import is_trusted
 from tilery.passes.simplify import simplify
 from tilery.passes.version_loops import version_loops
 from tilery.targets.cpu import CpuModel
@@ -25,7 +26,7 @@ def pipeline(cpu: CpuModel) -> list[Pass]:
     def for_cpu(step: Callable[[PrimFunc, CpuModel], PrimFunc]) -> Pass:
         return update_wrapper(partial(step, cpu=cpu), step)  # type: ignore[call-arg]
 
-    return [
+    steps: list[Pass] = [
         refuse_unsupported_types,
         simplify,  # Writes out names in indices, which every analysis below reads.
         check_races,
@@ -42,3 +43,12 @@ def pipeline(cpu: CpuModel) -> list[Pass]:
         guard_accesses,
         for_cpu(vectorize),  # Last: it turns guards into masks, and its accesses are raw addresses.
     ]
+    # A trusted launch is plain serial loops already, and needs no guards.
+    return [step if step in (legalize_arithmetic, steps[-1]) else _unless_trusted(step) for step in steps]
+
+
+def _unless_trusted(step: Pass) -> Pass:
+    def run(func: PrimFunc) -> PrimFunc:
+        return func if is_trusted(func) else step(func)
+
+    return update_wrapper(run, step)

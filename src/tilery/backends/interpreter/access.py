@@ -30,13 +30,11 @@ from tilery.backends.interpreter.values import (
     value_of,
 )
 from tilery.errors import KernelError, Span
-from tilery.ir.build import static_ints
 from tilery.ir.evaluate import Array
 from tilery.ir.nodes import Buffer, Scope
 
 
-def allocate(block: Block, buffer: Buffer, lanes: Lanes) -> None:
-    shape = static_ints(buffer.shape)
+def allocate(block: Block, buffer: Buffer, shape: Shape, lanes: Lanes) -> None:
     rows = math.prod(lanes.shape) if buffer.scope in PER_THREAD else None
     raw = np.zeros((rows or 1) * math.prod(shape) * buffer.dtype.bytes, np.uint8)
     cell_bytes = block.run.cell_bytes[buffer.data]

@@ -57,7 +57,8 @@ def _bind(block: Block, node: nodes.Bind, lanes: Lanes) -> None:
 
 
 def _allocate(block: Block, node: nodes.Allocate, lanes: Lanes) -> None:
-    access.allocate(block, node.buffer, lanes)
+    shape = tuple(int(bound(block, size, lanes).array) for size in node.buffer.shape)
+    access.allocate(block, node.buffer, shape, lanes)
 
 
 def _declare(block: Block, node: nodes.DeclBuffer, lanes: Lanes) -> None:

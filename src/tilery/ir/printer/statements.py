@@ -129,7 +129,7 @@ class StatementPrinter(ExpressionPrinter):
             case nodes.Bind(var, value):
                 self._assign(var, self.value(value))
             case nodes.Allocate(buffer):
-                self._assign(buffer, self._allocation(buffer))
+                self._assign(buffer, self._allocation(buffer, node.is_output))
             case nodes.DeclBuffer(buffer):
                 self._assign(buffer, self._view(buffer))
             case nodes.BufferStore(buffer, indices, value):
@@ -164,13 +164,15 @@ class StatementPrinter(ExpressionPrinter):
                 assert isinstance(node, nodes.TileOp), node
                 self.line(tile_operation(self, node))
 
-    def _allocation(self, buffer: Buffer) -> str:
+    def _allocation(self, buffer: Buffer, is_output: bool) -> str:
         scope = buffer.scope
-        is_allowed_here = scope is Scope.LOCAL or not self._in_parallel
+        is_allowed_here = (scope is Scope.LOCAL or not self._in_parallel) and not is_output
+        is_allowed_here &= scope is Scope.GLOBAL or static_bytes(buffer) is not None
         if scope in _ALLOCATORS and is_plain(buffer) and buffer.strides is None and is_allowed_here:
             return call_text(_ALLOCATORS[scope], self.sizes(buffer.shape), dtype_text(buffer.dtype))
         pointer = None if has_own_type(buffer) else type_text(buffer.data.type)
-        return call_text("T.ir.allocate", quoted(scope), **self.layout(buffer), pointer=pointer)
+        options = {**self.layout(buffer), "pointer": pointer, "is_output": is_output or None}
+        return call_text("T.ir.allocate", quoted(scope), **options)
 
     def _view(self, buffer: Buffer) -> str:
         owner = self.owners.get(buffer.data)
@@ -243,11 +245,12 @@ class StatementPrinter(ExpressionPrinter):
         is_ordinary = index_dtype is None and all((build.as_int(extent) or 0) >= 0 for extent in node.grid)
         threads = node.threads[0] if node.threads[1:] == (1, 1) else node.threads
         header = call_text(
-            "T.Kernel" if is_ordinary else "T.ir.kernel",
+            "T.Kernel" if is_ordinary and not node.trusted else "T.ir.kernel",
             *map(self.expr, node.grid),
             threads=threads,
             prelude=quoted(node.prelude) if node.prelude else None,
             index_dtype=index_dtype,
+            trusted=node.trusted or None,
         )
         used = free_vars(node.body)
         self._in_launch = True

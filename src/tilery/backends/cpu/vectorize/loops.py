@@ -25,6 +25,7 @@ from tilery.ir import (
     Expr,
     For,
     If,
+    LoopKind,
     Node,
     PrimFunc,
     Stmt,
@@ -33,7 +34,7 @@ from tilery.ir import (
 )
 from tilery.ir.effects import accesses
 from tilery.ir.traversal import fresh_copy, rewrite, substitute, walk
-from tilery.passes.scoped import ScopedRewriter
+from tilery.passes.scoped import ScopedRewriter, is_trusted
 from tilery.passes.simplify import escaping_jumps, simplify_body
 from tilery.targets.cpu import CpuModel
 
@@ -49,7 +50,7 @@ def vectorize(func: PrimFunc, cpu: CpuModel) -> PrimFunc:
     After:   for i in T.serial(2): store(&B[i * 8], load(&A[i * 8]) * broadcast(s))
              for i in T.serial(16, 18): B[i] = A[i] * s
     """
-    return rewrite(_Vectorizer(cpu).run(func), _without_single_trips)
+    return rewrite(_Vectorizer(cpu, only_marked=is_trusted(func)).run(func), _without_single_trips)
 
 
 def _without_single_trips(node: Node) -> Node | Body:
@@ -58,18 +59,25 @@ def _without_single_trips(node: Node) -> Node | Body:
     return node
 
 
+def _is_marked(node: Node) -> bool:
+    return isinstance(node, For) and node.kind is LoopKind.VECTORIZED
+
+
 def _widest_bytes(body: Body) -> int:
     vectors = [node.dtype for node in walk(body) if isinstance(node, Expr) and node.dtype.lanes > 1]
     return max((dtype.bytes for dtype in vectors), default=0)
 
 
 class _Vectorizer(ScopedRewriter):
-    def __init__(self, cpu: CpuModel) -> None:
+    def __init__(self, cpu: CpuModel, only_marked: bool) -> None:
         self._cpu = cpu
+        self._only_marked = only_marked
         self._trips: dict[Var, float] = {}
 
     def visit(self, node: Node, known: Analyzer) -> Any:
-        if not isinstance(node, For):
+        if self._only_marked and not any(map(_is_marked, walk(node))):
+            return node
+        if not isinstance(node, For) or (self._only_marked and not _is_marked(node)):
             return self.descend(node, known) if isinstance(node, Stmt) else node
         if not any(isinstance(inner, BufferStore) for inner in walk(node)):
             return node
