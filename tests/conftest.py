@@ -41,13 +41,11 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     runner.verify_by_default = True
-    if hasattr(config, "workerinput"):
-        return  # An xdist worker inherits the controller's environment.
     cache = tempfile.mkdtemp(prefix="tilery-tests-")
     environment = pytest.MonkeyPatch()
     environment.setenv("TILERY_CACHE_DIR", cache)
     for name in os.environ.keys() - {"TILERY_CACHE_DIR", "TILERY_CC", "TILERY_NUM_THREADS"}:
-        if name.startswith("TILERY_") and name != "TILERY_REQUIRE_TOOLCHAINS":
+        if name.startswith(("TILERY_", "TILELANG_")) and name != "TILERY_REQUIRE_TOOLCHAINS":
             environment.delenv(name)
     config.add_cleanup(lambda: shutil.rmtree(cache, ignore_errors=True))
     config.add_cleanup(environment.undo)
@@ -73,6 +71,12 @@ def pytest_collection_modifyitems(config, items):
         draws = {item: zlib.crc32(f"{seed} {item.nodeid}".encode()) / 2**32 for item in items}
         config.hook.pytest_deselected(items=[item for item in items if draws[item] >= share])
         items[:] = [item for item in items if draws[item] < share]
+
+
+@pytest.fixture(autouse=True)
+def _no_kernel_is_cached():
+    """A test compiles afresh, whatever ran before it. Each xdist worker has a cache of its own."""
+    shutil.rmtree(os.path.join(os.environ["TILERY_CACHE_DIR"], "kernels"), ignore_errors=True)
 
 
 @pytest.fixture

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import math
 import os
+import re
 from pathlib import Path
 
 from tilery.errors import TileryError
 
 MAX_THREADS = 1024
+DEFAULT_CACHE_MAX_SIZE = "1G"
 
 _SWITCH_WORDS = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(
     ("0", "false", "no", "off"), False
@@ -54,7 +56,7 @@ def usable_cores() -> int:
 
 
 def cache_dir() -> Path:
-    chosen = _read("TILERY_CACHE_DIR")
+    chosen = _read("TILERY_CACHE_DIR") or _read("TILELANG_CACHE_DIR")
     if chosen is not None:
         return Path(os.path.abspath(os.path.expanduser(chosen)))
     import platformdirs
@@ -62,13 +64,22 @@ def cache_dir() -> Path:
     return platformdirs.user_cache_path("tilery")
 
 
+def cache_max_bytes() -> int:
+    text = _read("TILERY_CACHE_MAX_SIZE") or DEFAULT_CACHE_MAX_SIZE
+    size = re.fullmatch(r"([0-9]{1,18}(?:\.[0-9]+)?) ?(?:([KMGT])I?)?B?", text.upper())
+    if size is None:
+        raise TileryError(f"TILERY_CACHE_MAX_SIZE must be a size such as 500M or 2G, but is {text!r}")
+    return int(float(size[1]) * (1 << 10 * " KMGT".index(size[2] or " ")))
+
+
 def is_cache_enabled() -> bool:
     """Whether Tilery may use its cache directory."""
     if _cache_switch is not None:
         return _cache_switch
-    text = _read("TILERY_DISABLE_CACHE") or "0"
+    name = "TILERY_DISABLE_CACHE" if _read("TILERY_DISABLE_CACHE") else "TILELANG_DISABLE_CACHE"
+    text = _read(name) or "0"
     if text.lower() not in _SWITCH_WORDS:
-        raise TileryError(f"TILERY_DISABLE_CACHE must be 0 or 1, but is {text!r}")
+        raise TileryError(f"{name} must be 0 or 1, but is {text!r}")
     return not _SWITCH_WORDS[text.lower()]
 
 

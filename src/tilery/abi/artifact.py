@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from tilery.abi.definition import KernelDefinition, KernelSettings
@@ -32,9 +33,29 @@ class Artifact:
     func: PrimFunc  # as the front end made it
     options: CompileOptions
     plan: Plan
-    definitions: tuple[KernelDefinition, ...]
+    definitions: Sequence[KernelDefinition]
     kernel_source: str
     host_source: str
     binary: bytes = field(default=b"", repr=False)
     cpu: CpuModel | None = None  # the processor that `binary` needs, since the target "cpu" names none
     remarks: tuple[str, ...] = ()
+
+
+class LazyDefinitions(Sequence[KernelDefinition]):
+    """Definitions that are made on first use, since running a stored binary needs no lowered IR."""
+
+    def __init__(self, make: Callable[[], Sequence[KernelDefinition]]) -> None:
+        self._make = make
+
+    @cached_property
+    def _made(self) -> tuple[KernelDefinition, ...]:
+        return tuple(self._make())
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._made[index]
+
+    def __len__(self) -> int:
+        return len(self._made)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return tuple, (self._made,)

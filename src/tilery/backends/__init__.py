@@ -46,6 +46,12 @@ class Backend(Protocol):
 
     def __init__(self, options: CompileOptions) -> None: ...
 
+    def toolchain(self) -> object:
+        """What decides a binary besides the options, for the cache's key. Finding it runs no program."""
+
+    def loads_without_compiling(self) -> bool:
+        """Whether all that `load` needs besides an artifact has been built."""
+
     def pipeline(self) -> list[Pass]:
         """The passes that lower the function of one launch."""
 

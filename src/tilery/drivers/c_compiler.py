@@ -24,6 +24,7 @@ Family = Literal["gcc", "clang", "zig"]
 
 _INSTALL = "install GCC or Clang, or run: pip install ziglang"
 _PROBE_SECONDS = 60
+_LARGEST_SCRIPT_BYTES = 8192
 
 
 class Diagnostic(NamedTuple):
@@ -63,12 +64,13 @@ class CCompiler:
             return ["-mcpu=" + "+".join(["baseline", *(name.replace(".", "_") for name in extra)])]
         return [f"-m{name}" for name in extra]
 
-    def build(self, files: Mapping[str, str], arguments: Sequence[str]) -> bytes:
+    def build(self, files: Mapping[str, str | bytes], arguments: Sequence[str]) -> bytes:
         """Run the compiler once, on `files` in a directory of their own, and give what it made."""
         try:
             with tempfile.TemporaryDirectory(prefix="tilery-") as directory:
                 for name, text in files.items():
-                    Path(directory, name).write_text(text, encoding="utf-8", errors="surrogateescape")
+                    data = text if isinstance(text, bytes) else text.encode(errors="surrogateescape")
+                    Path(directory, name).write_bytes(data)
                 # Zig adds debug information by default, and once it has seen -g0 it ignores a -g.
                 own = ["-g0"] * ("-g" not in arguments) if self.family == "zig" else ["-pipe"]
                 done = _run([*self.command, *own, *arguments, "-o", "output"], directory)
@@ -98,6 +100,24 @@ class CCompiler:
 def find_c_compiler(arch: str | None = None) -> CCompiler:
     """TILERY_CC, else the system's GCC or Clang, else the `ziglang` wheel, for this or another `arch`."""
     return _find(arch or host_arch(), settings.c_compiler(), os.environ.get("PATH"))
+
+
+def compiler_identity(arch: str) -> list[object]:
+    """Changes when `find_c_compiler` may give another compiler or another version. It runs none."""
+    chosen = settings.c_compiler()
+    commands = [] if chosen is None else [_split_command(chosen)]
+    if chosen is None or arch != host_arch():
+        commands += _candidates(arch)
+    programs = [(shutil.which(command[0]), command) for command in commands if command]
+    return [(_stamp(program), Path(program).name, command[1:]) for program, command in programs if program]
+
+
+def _stamp(program: str) -> object:
+    path = Path(program).resolve()
+    status = path.stat()
+    if status.st_size <= _LARGEST_SCRIPT_BYTES and os.access(path, os.R_OK):
+        return path.read_bytes()
+    return str(path), status.st_size, status.st_mtime_ns
 
 
 @functools.cache

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from tilery.abi import Artifact, KernelDefinition, Param
 from tilery.arrays import dense, pytorch
 from tilery.backends import Executable, ForeignArrays
-from tilery.compiler import backend_for, compile_artifact
+from tilery.compiler import backend_for, compile_cached
 from tilery.errors import ArgumentError, TileryError
 from tilery.ir import PrimFunc
 from tilery.kernel.arguments import Aliases, ArgumentChecker
@@ -80,7 +80,7 @@ class Kernel:
             return self._plain
         if aliases not in self._aliased:
             options = replace(self.artifact.options, aliases=aliases)
-            self._aliased[aliases] = self._load(compile_artifact(self.artifact.func, options))
+            self._aliased[aliases] = self._load(compile_cached(self.artifact.func, options).artifact)
         return self._aliased[aliases]
 
     def _load(self, artifact: Artifact) -> _Variant:
@@ -139,6 +139,11 @@ class Kernel:
                 f"{self.name} has {len(self.definitions)} launches", hint="use kernel.definitions"
             )
         return self.definitions[0]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        from tilery.kernel.pickling import reduce_kernel
+
+        return reduce_kernel(self)
 
     def __repr__(self) -> str:
         return f"<Kernel {self.name}({', '.join(param.name for param in self.params)}) on {self.target}>"

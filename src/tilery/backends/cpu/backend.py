@@ -1,4 +1,4 @@
-"""The CPU behind the back-end protocol."""
+"""The CPU behind the back-end protocol. What only a compile needs is imported there, not by a cache hit."""
 
 from __future__ import annotations
 
@@ -9,14 +9,10 @@ from numpy.typing import NDArray
 
 from tilery.abi import Artifact, CompileOptions, KernelDefinition, Plan
 from tilery.backends import Executable, ForeignArrays, NewArray, Sources
-from tilery.backends.cpu.device import emit_device
-from tilery.backends.cpu.host import emit_host
-from tilery.backends.cpu.pipeline import pipeline
-from tilery.backends.cpu.runtime.library import prepare_runtime_library
+from tilery.backends.cpu.runtime.library import has_runtime_library, prepare_runtime_library
 from tilery.backends.cpu.runtime.shim import LoadedKernel
-from tilery.backends.cpu.toolchain import build_kernel
-from tilery.drivers.c_compiler import find_c_compiler
-from tilery.drivers.processor import host_arch, host_features
+from tilery.drivers.c_compiler import compiler_identity, find_c_compiler
+from tilery.drivers.processor import host_arch, host_features, host_system
 from tilery.drivers.shared_library import SharedLibrary
 from tilery.errors import TargetError
 from tilery.passes.runner import Pass
@@ -27,17 +23,31 @@ class CpuBackend:
     def __init__(self, options: CompileOptions) -> None:
         self._options = options
         self._cpu = options.target.cpu
-        if self._cpu.runs_here:
-            prepare_runtime_library()
+
+    def toolchain(self) -> object:
+        cpu = self._cpu
+        return cpu.arch, sorted(cpu.features), cpu.vector_bytes, host_system(), compiler_identity(cpu.arch)
+
+    def loads_without_compiling(self) -> bool:
+        return not self._cpu.runs_here or has_runtime_library()
 
     def pipeline(self) -> list[Pass]:
+        if self._cpu.runs_here:
+            prepare_runtime_library()
+        from tilery.backends.cpu.pipeline import pipeline
+
         return pipeline(self._cpu)
 
     def emit(self, plan: Plan, definitions: Sequence[KernelDefinition]) -> Sources:
+        from tilery.backends.cpu.device import emit_device
+        from tilery.backends.cpu.host import emit_host
+
         merged = [position for group in self._options.aliases for position in group[1:]]
         return Sources(emit_device(definitions, self._cpu), emit_host(plan, definitions, self._cpu, merged))
 
     def build(self, sources: Sources, definitions: Sequence[KernelDefinition]) -> bytes:
+        from tilery.backends.cpu.toolchain import build_kernel
+
         compiler = find_c_compiler(self._cpu.arch)
         return build_kernel(compiler, self._cpu, sources, definitions, self._options.compile_flags)
 

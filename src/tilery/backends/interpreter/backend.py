@@ -24,6 +24,12 @@ class InterpreterBackend:
     def __init__(self, options: CompileOptions) -> None:
         pass
 
+    def toolchain(self) -> None:
+        return None
+
+    def loads_without_compiling(self) -> bool:
+        return True
+
     def pipeline(self) -> list[Pass]:
         return []
 

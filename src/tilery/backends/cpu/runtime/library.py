@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import os
-import stat
 import sys
 import tempfile
 import threading
@@ -13,8 +12,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from tilery import settings
+from tilery.drivers import private_files
 from tilery.drivers.c_compiler import BuildError, CCompiler, find_c_compiler
-from tilery.drivers.processor import host_arch
+from tilery.drivers.processor import host_arch, host_system
 from tilery.drivers.shared_library import SharedLibrary
 from tilery.errors import TargetError, TileryError
 
@@ -52,8 +52,17 @@ def runtime_library() -> SharedLibrary:
     global _library
     with _lock:
         if _library is None:
-            _library = SharedLibrary(_stored_or_built(), "runtime")
+            _library = SharedLibrary(_stored() or _built(), "runtime")
         return _library
+
+
+def has_runtime_library() -> bool:
+    """Whether `runtime_library` would run no compiler."""
+    global _library
+    with _lock:
+        if _library is None and (binary := _stored()):
+            _library = SharedLibrary(binary, "runtime")
+        return _library is not None
 
 
 def prepare_runtime_library() -> None:
@@ -83,61 +92,51 @@ def _all_sources() -> dict[str, str]:
     return service_sources() | {"shim.c": source("shim.c")}
 
 
-def _stored_or_built() -> bytes:
+def _stem() -> str:
+    # Machines that share a home directory may differ in their C library.
+    recipe = repr((_all_sources(), _ARGUMENTS, host_arch(), host_system()))
+    return f"runtime-{_digest(recipe.encode())}"
+
+
+def _stored() -> bytes | None:
     """A file is named for what it was built from and for its contents, so damage shows."""
-    recipe = repr((_all_sources(), _ARGUMENTS, sys.platform, host_arch(), _libc_version()))
-    stem = f"runtime-{_digest(recipe.encode())}"
+    stem = _stem()
     for directory in _directories():
-        for path in directory.glob(f"{stem}-*.so"):
+        try:
+            names = os.listdir(private_files.make_private_directory(directory))
+        except OSError:
+            continue
+        for name in names:
             with contextlib.suppress(OSError):
-                binary = path.read_bytes()
-                if path.name == f"{stem}-{_digest(binary)}.so":
+                binary = private_files.read_private(directory / name) if name.startswith(stem) else b""
+                if name == f"{stem}-{_digest(binary)}.so":
                     return binary
-        if os.access(directory, os.W_OK | os.X_OK):
-            binary = build_runtime_library(find_c_compiler())
-            with contextlib.suppress(OSError):  # On a full disk, the next process builds it again.
-                _publish(directory / f"{stem}-{_digest(binary)}.so", binary)
-            return binary
-    return build_runtime_library(find_c_compiler())
+        # A cache that can hold a library of its own gets one, so that it is complete.
+        if os.access(directory, os.W_OK) and os.statvfs(directory).f_bavail:
+            break
+    return None
+
+
+def _built() -> bytes:
+    binary = build_runtime_library(find_c_compiler())
+    for directory in _directories():
+        with contextlib.suppress(OSError):  # If none can be written, the next process builds it again.
+            private_files.remove_abandoned_drafts(private_files.make_private_directory(directory))
+            private_files.write_atomically(directory / f"{_stem()}-{_digest(binary)}.so", binary)
+            break
+    return binary
 
 
 def _directories() -> Iterator[Path]:
     """The cache, and then a private temporary directory, for when the cache is off or cannot be written."""
     if settings.is_cache_enabled():
-        with contextlib.suppress(OSError):
-            settings.cache_dir().mkdir(mode=0o700, parents=True, exist_ok=True)
-            directory = settings.cache_dir() / "runtime"
-            directory.mkdir(mode=0o700, exist_ok=True)
-            yield directory
+        yield settings.cache_dir() / "runtime"
     with contextlib.suppress(OSError):
-        directory = Path(tempfile.gettempdir(), f"tilery-runtime-{os.getuid()}")
-        directory.mkdir(mode=0o700, exist_ok=True)
-        status = directory.lstat()
-        if stat.S_ISDIR(status.st_mode) and status.st_uid == os.getuid() and not status.st_mode & 0o022:
-            yield directory
-
-
-def _publish(path: Path, binary: bytes) -> None:
-    descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=".draft-")
-    try:
-        with open(descriptor, "wb") as file:
-            file.write(binary)
-        os.replace(draft, path)
-    except BaseException:
-        os.unlink(draft)
-        raise
+        yield Path(tempfile.gettempdir(), f"tilery-runtime-{os.getuid()}")
 
 
 def _digest(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:24]
-
-
-def _libc_version() -> str | None:
-    # Machines that share a home directory may differ in it.
-    try:
-        return os.confstr("CS_GNU_LIBC_VERSION")
-    except (ValueError, OSError):
-        return None
 
 
 def _replace_lock() -> None:

@@ -1,0 +1,38 @@
+"""Sends a kernel to another process, which may be on another kind of machine."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+from tilery.abi import Artifact, CompileOptions
+from tilery.cache import code_digest
+from tilery.compiler import compile_cached
+from tilery.drivers.processor import host_system
+from tilery.kernel.kernel import Kernel
+from tilery.targets import Target
+
+TUNED_ATTRIBUTES = ("config", "latency", "ref_latency")
+
+
+def reduce_kernel(kernel: Kernel) -> tuple[Any, ...]:
+    tuned = {name: getattr(kernel, name) for name in TUNED_ATTRIBUTES}
+    return _arrive, (kernel.artifact, _origin()), tuned
+
+
+def _origin() -> tuple[str, str]:
+    return host_system(), code_digest()
+
+
+def _arrive(artifact: Artifact, origin: tuple[str, str]) -> Kernel:
+    options = _for_this_cpu(artifact.options)
+    if origin == _origin() and artifact.cpu in (None, artifact.cpu and options.target.cpu):
+        return Kernel(artifact, from_cache=True)
+    rebuilt, from_cache = compile_cached(artifact.func, options)
+    return Kernel(rebuilt, from_cache=from_cache)
+
+
+def _for_this_cpu(options: CompileOptions) -> CompileOptions:
+    if options.target.kind == "cpu" and not options.target.cpu.runs_here:
+        return replace(options, target=Target("cpu"))
+    return options
