@@ -12,7 +12,7 @@ from typing import Any
 from tilery import dtypes, ir
 from tilery.dtypes import DType
 from tilery.ir import build
-from tilery.ir.traversal import free_vars
+from tilery.ir.traversal import defined_vars, free_vars
 
 
 def _operator(op: str, *, swapped: bool = False) -> Callable[[Scalar, ScalarLike], Scalar]:
@@ -281,7 +281,7 @@ def _remove_dead(body: ir.Body, wanted: set[ir.Var]) -> ir.Body:
                 exits = tuple(each.condition for each in node.body if _is_exit(each))
                 survey(node.body, control.union(free_vars((replace(node, body=()), *exits))))
             elif not isinstance(node, ir.Break):
-                needs[product_of(node)].update(control, free_vars(node))
+                needs[product_of(node)].update(control, free_vars(node), defined_vars(node))
 
     survey(body, set())
     live: set[ir.Var | None] = set()
