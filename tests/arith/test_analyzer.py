@@ -100,3 +100,9 @@ def test_owned_elements_are_disjoint():
             touched = [{a * x + b * y + c for a, b, c in forms for y in range(3)} for x in range(4)]
             assert sum(map(len, touched)) == len(set().union(*touched)), forms
     assert proved > 50
+
+
+def test_a_counter_with_one_value_is_that_value():
+    i = build.var("i")
+    known = Analyzer().in_loop(i, build.index(0), build.index(1))
+    assert known.simplify(call("add", i, 3)) == build.index(3)

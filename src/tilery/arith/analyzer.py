@@ -272,7 +272,8 @@ class Analyzer:
         if form is not None:
             return form
         low, high = self._term_bounds(term)
-        return self._forms.setdefault(term, Linear({}, low) if low == high else Linear({term: 1}))
+        form = self._forms[term] = Linear({}, low) if low == high else Linear({term: 1})
+        return form
 
     def _multiply(self, a: Linear, b: Linear, dtype: DType) -> Linear:
         if len(a.terms) * len(b.terms) > 4:  # Multiplying out would grow without limit.

@@ -39,7 +39,7 @@ def cheapest_last(counters: tuple[Var, ...], found: list[Access], known: Analyze
         steps = [(stride(access, var, known), access.writes) for access in found]
         if known.bounds(var)[1] < 1 or not any(step for step, _ in steps):
             return _LARGE
-        return sum((2 + writes) * min(step, 16) for step, writes in steps if step > 1)
+        return sum((2 + writes) * min(step, _LARGE).bit_length() for step, writes in steps if step > 1)
 
     innermost = min(reversed(counters), key=jumps)
     return (*(var for var in counters if var is not innermost), innermost)
