@@ -12,7 +12,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from tilery import abi, ir, language, layout
+    from tilery import abi, ir, language, layout, sparse
     from tilery.autotuner import autotune
     from tilery.compat import env, math, set_log_level, tvm
     from tilery.compat.math import cdiv, next_power_of_2
@@ -32,6 +32,8 @@ if TYPE_CHECKING:
     from tilery.layout import Fragment, Layout
     from tilery.profiler import Profiler, TensorSupplyType
     from tilery.settings import disable_cache, enable_cache, is_cache_enabled
+    from tilery.sparse.evaluation import evaluate
+    from tilery.sparse.subscripts import einsum
     from tilery.targets import Target
 
 __version__ = "0.1.0"
@@ -59,8 +61,10 @@ __all__ = [
     "cdiv",
     "compile",
     "disable_cache",
+    "einsum",
     "enable_cache",
     "env",
+    "evaluate",
     "from_source",
     "ir",
     "is_cache_enabled",
@@ -71,6 +75,7 @@ __all__ = [
     "next_power_of_2",
     "par_compile",
     "set_log_level",
+    "sparse",
     "tvm",
 ]
 
@@ -91,6 +96,8 @@ _HOMES = {
         "math": "cdiv next_power_of_2",
         "profiler": "Profiler TensorSupplyType",
         "settings": "disable_cache enable_cache is_cache_enabled",
+        "sparse.evaluation": "evaluate",
+        "sparse.subscripts": "einsum",
         "targets": "Target",
     }.items()
     for name in names.split()

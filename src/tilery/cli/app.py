@@ -82,6 +82,38 @@ def _show(
     raise typer.Exit(conclude(lambda: show(reference, assignments or [], stage, target), as_json))
 
 
+@app.command("eval")
+def _eval(
+    expression: Annotated[str, typer.Argument(metavar="EXPRESSION", help='Such as "y(i) = A(i,j) * x(j)".')],
+    scalars: Annotated[
+        list[str] | None, typer.Argument(metavar="NAME=VALUE", help="Scalar operands.")
+    ] = None,
+    formats: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--format", "-f", metavar="NAME=FORMAT", help="Store a tensor as csr, coo, sss:2,0,1, ..."
+        ),
+    ] = None,
+    inputs: Annotated[
+        list[str] | None,
+        typer.Option("--input", "-i", metavar="NAME=FILE", help="Read a .mtx, .tns, .npz or .npy file."),
+    ] = None,
+    outputs: Annotated[
+        list[str] | None, typer.Option("--output", "-o", metavar="NAME=FILE", help="Write the result.")
+    ] = None,
+    dtype: Annotated[
+        str | None, typer.Option("--dtype", metavar="DTYPE", help="Convert every operand to this type.")
+    ] = None,
+    target: TargetOption = None,
+    as_json: Json = False,
+) -> None:
+    """Compute one line of index notation, or print its C."""
+    from tilery.cli.evaluate import evaluate_line
+
+    lists = (scalars or [], formats or [], inputs or [], outputs or [])
+    raise typer.Exit(conclude(lambda: evaluate_line(expression, *lists, dtype, target), as_json))
+
+
 @app.command("doctor")
 def _doctor(as_json: Json = False) -> None:
     """Say what works on this machine, and how to get the rest."""

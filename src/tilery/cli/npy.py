@@ -2,13 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
-import os
-import secrets
 import tokenize
-from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO
 
 import numpy as np
 
@@ -17,6 +12,7 @@ from tilery.cli.reporting import UsageError
 from tilery.dtypes import DType
 from tilery.errors import TileryError
 from tilery.ir.evaluate import Array, convert
+from tilery.sparse.files.atomic import replacing
 
 _SAVE_HINT = "write it with numpy.save"
 
@@ -76,21 +72,7 @@ def write_array(path: Path, array: Array) -> None:
     if not _has_npy_name(DType(array.dtype)):
         array = array.astype(np.float32)
     try:
-        with _replacing(Path(os.path.realpath(path))) as file:
+        with replacing(path) as file:
             np.save(file, array)
     except OSError as error:
         raise TileryError(f"cannot write {path}: {error.strerror or error}") from None
-
-
-@contextlib.contextmanager
-def _replacing(path: Path) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` only once it is complete."""
-    partial = path.with_name(f".{secrets.token_hex(8)}.partial")
-    try:
-        with partial.open("xb") as file:
-            yield file
-        if path.exists():
-            partial.chmod(path.stat().st_mode)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)

@@ -71,10 +71,14 @@ def _block_format(values: Any) -> Format:
 
 def scipy_format(array: Any) -> Format:
     kind, rank = array.format, len(array.shape)
-    if kind == "bsr":
-        return _block_format(np.asarray(array.data))
     if kind in ("coo", "dok"):
         return Format.parse("coo", rank)
+    return compressed_format(kind, rank, np.asarray(array.data) if kind == "bsr" else None)
+
+
+def compressed_format(kind: str, rank: int, values: Any) -> Format:
+    if kind == "bsr":
+        return Format.parse(_block_format(values), rank)
     return Format.parse("s" if rank == 1 else "csc" if kind == "csc" else "csr", rank)
 
 
@@ -125,7 +129,7 @@ def to_scipy(levels: Levels) -> Any:
     shape, format = levels.shape, levels.format
     if not shape:
         raise ArgumentError("SciPy has no sparse array of rank 0", hint="use to_dense()")
-    if kind := _compressed_kind(format):
+    if kind := compressed_kind(format):
         arrays = levels.values.reshape(-1, *format.block or ()), *_copies(levels.crd[1], levels.pos[1])
         array = getattr(scipy.sparse, f"{kind}_array")(arrays, shape=shape)
         array.data = arrays[0]  # SciPy copies a view of a much larger array.
@@ -135,7 +139,7 @@ def to_scipy(levels: Levels) -> Any:
     return scipy.sparse.coo_array((entries.values, coords), shape=shape)
 
 
-def _compressed_kind(format: Format) -> str | None:
+def compressed_kind(format: Format) -> str | None:
     if format.block:
         return "bsr"
     return next((kind for kind in ("csr", "csc") if format == kind), None)
@@ -202,7 +206,7 @@ def _batched_entries(shape: Shape, kind: str, pos: Array, crd: Array, values: Ar
     grid = (matrix[0] // block[0], matrix[1] // block[1])
     format = Format.parse("csr" if kind.endswith("r") else "csc", 2)
     places = np.indices(crd.shape)
-    sparse_coords = np.empty((2, *crd.shape), np.int64)
+    sparse_coords: Array = np.empty((2, *crd.shape), np.int64)
     for index in np.ndindex(batch):
         levels = compressed_levels(grid, format, pos[index], crd[index], places[-1][index])
         canonical(levels, own=False)
@@ -219,7 +223,7 @@ def to_torch(levels: Levels) -> Any:
 
     shape, format = levels.shape, levels.format
     values = torch.from_numpy(levels.values if levels.values.flags.writeable else levels.values.copy())
-    if kind := _compressed_kind(format):
+    if kind := compressed_kind(format):
         pos, crd = map(torch.from_numpy, _copies(levels.pos[1], levels.crd[1]))
         blocks, layout = values.reshape(len(crd), *format.block or ()), getattr(torch, f"sparse_{kind}")
         return torch.sparse_compressed_tensor(pos, crd, blocks, shape, layout=layout, check_invariants=False)

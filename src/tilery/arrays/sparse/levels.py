@@ -200,5 +200,5 @@ def pack_dense(array: Array, format: Format) -> Levels:
         coords = np.nonzero(array)
         return pack(Entries(array.shape, coords, array[coords]), format)
     nothing = (None,) * array.ndim
-    values = np.require(array.transpose(format.order), requirements="CA").reshape(-1)
+    values = np.require(array.transpose(format.order), requirements=["C", "A"]).reshape(-1)
     return Levels(array.shape, format, nothing, nothing, values)

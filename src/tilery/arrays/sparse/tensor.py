@@ -224,7 +224,7 @@ class Tensor:
     def _become(self, result: Tensor) -> None:
         if not self.format.is_dense:
             self._levels = result._levels
-        else:
+        elif result is not self:
             self.values = result.values  # in place, for the array that `asarray` wrapped
 
     def _coordinates(self, indices: tuple[Any, ...]) -> tuple[int, ...]:
