@@ -7,21 +7,24 @@ the short rows of a tile, and idles through a row's arithmetic.
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from tilery.arith import Analyzer
 from tilery.backends.cpu import vectors
 from tilery.backends.cpu.strides import stride
 from tilery.backends.cpu.vectorize.cost import cost, trip_count
 from tilery.backends.cpu.vectorize.expressions import SMALL_STRIDES
-from tilery.ir import Buffer, For, Node, PrimFunc, Scope, Stmt, build
-from tilery.ir.effects import accesses, memory_read
+from tilery.ir import Body, Buffer, Expr, For, If, Node, PrimFunc, Scope, Stmt, Var, build
+from tilery.ir.effects import Access, accesses, memory_read
 from tilery.ir.traversal import defined_vars, free_vars, substitute, walk
 from tilery.passes.scoped import ScopedRewriter, throughout
 
 # About what memory delivers in the time that one request takes.
 _DISTANCE_BYTES = 4096
+# Memory delivers pieces shorter than this at well under its full rate.
+_BURST_BYTES = 2048
 # Smaller arrays are likely to be in the cache already.
 _SMALLEST_ARRAY_BYTES = 1 << 20
 _LONGEST_ROW_BYTES = 1 << 16
@@ -36,59 +39,91 @@ def prefetch_rows(func: PrimFunc) -> PrimFunc:
     return _Prefetcher().run(func)
 
 
+class _Row(NamedTuple):
+    """Neighbouring elements of a large array, which `loop` visits."""
+
+    loop: For
+    access: Access
+    indices: tuple[Expr, ...]
+    length: int
+
+    @property
+    def size_bytes(self) -> int:
+        return self.length * self.access.buffer.dtype.bytes
+
+
+class _Prefetcher(ScopedRewriter):
+    def __init__(self) -> None:
+        self._counters: list[Var] = []
+
+    def visit(self, node: Node, known: Analyzer) -> Any:
+        if not isinstance(node, For):
+            return self.descend(node, known) if isinstance(node, Stmt) else node
+        self._counters.append(node.var)
+        node = self.descend(node, known)
+        self._counters.pop()
+        loops = [inner for inner in node.body if isinstance(inner, For) and _is_innermost(inner)]
+        if not loops:
+            return node
+        known = throughout((node,), known)
+        slowest = max(loops, key=lambda loop: cost(loop, {}))
+        alike = (loop for loop in loops if (loop.start, loop.stop) == (slowest.start, slowest.stop))
+        rows = {(row.access.buffer, row.indices): row for loop in alike for row in _rows(node, loop, known)}
+        fetches = [_later_row(row, node.var, slowest.var) for row in rows.values()]
+        body = (replace(each, body=(*fetches, *each.body)) if each is slowest else each for each in node.body)
+        bursts = (part for row in rows.values() for part in self._rest_of_row(row, node.var, known))
+        return replace(node, body=(*bursts, *body))
+
+    def _rest_of_row(self, row: _Row, counter: Var, known: Analyzer) -> Body:
+        """Where an outer loop moves a tile along its rows, they take turns to fetch several steps at once."""
+        steps = _BURST_BYTES // row.size_bytes
+        if steps < 2 or not self._counters or stride(row.access, self._counters[-1], known) != row.length:
+            return ()
+        line, buffer = build.var("line"), row.access.buffer
+        *outer, first = substitute(row.indices, {row.loop.var: row.loop.start})
+        offset = build.call("mul", line, vectors.CACHE_LINE_BYTES // buffer.dtype.bytes)
+        fetch = vectors.prefetch(
+            buffer, (*outer, build.call("add", build.call("add", first, row.length), offset))
+        )
+        lines = build.index(steps * row.size_bytes // vectors.CACHE_LINE_BYTES)
+        turn = build.call("floormod", build.call("add", counter, self._counters[-1]), steps)
+        return (If(build.call("eq", turn, 0), (For(line, build.index(0), lines, (fetch,)),)),)
+
+
+def _later_row(row: _Row, counter: Var, position: Var) -> Stmt:
+    ahead = build.call("add", counter, -(-_DISTANCE_BYTES // row.size_bytes))
+    return vectors.prefetch(
+        row.access.buffer, substitute(row.indices, {counter: ahead, row.loop.var: position})
+    )
+
+
 def _is_large(buffer: Buffer) -> bool:
     sizes = [build.as_int(size) or _SMALLEST_ARRAY_BYTES for size in buffer.shape]
     return buffer.scope is Scope.GLOBAL and math.prod(sizes) * buffer.dtype.bytes >= _SMALLEST_ARRAY_BYTES
 
 
-class _Prefetcher(ScopedRewriter):
-    def visit(self, node: Node, known: Analyzer) -> Any:
-        if not isinstance(node, Stmt):
-            return node
-        node = self.descend(node, known)
-        if not isinstance(node, For):
-            return node
-        rows = [inner for inner in node.body if isinstance(inner, For) and _is_row(inner)]
-        if not rows:
-            return node
-        slowest = max(rows, key=lambda row: cost(row, {}))
-        ranges = throughout((node,), known)
-        fetches = {
-            fetch: None
-            for row in rows
-            if (row.start, row.stop) == (slowest.start, slowest.stop)
-            for fetch in _fetches(node, row, slowest, ranges)
-        }
-        body = (replace(each, body=(*fetches, *each.body)) if each is slowest else each for each in node.body)
-        return replace(node, body=tuple(body)) if fetches else node
+def _loops_in(loop: For) -> list[For]:
+    return [node for node in walk(loop.body) if isinstance(node, For)]
 
 
-def _loops_in(row: For) -> list[For]:
-    return [node for node in walk(row.body) if isinstance(node, For)]
-
-
-def _is_row(loop: For) -> bool:
-    """Whether `loop` is innermost, but for the few elements that a thread takes at a time."""
+def _is_innermost(loop: For) -> bool:
+    """A loop over the few elements that a thread takes at a time does not count."""
     return all(trip_count(inner) in SMALL_STRIDES for inner in _loops_in(loop))
 
 
-def _fetches(outer: For, row: For, place: For, known: Analyzer) -> list[Stmt]:
-    trips = build.as_int(known.simplify(build.call("sub", row.stop, row.start))) or 0
-    few = {inner.var: inner.start for inner in _loops_in(row)}
-    inner = {var for node in walk(outer.body) for var in defined_vars(node)} - {row.var, *few}
-    fetches = []
-    for access in accesses(row.body):
+def _rows(outer: For, loop: For, known: Analyzer) -> Iterator[_Row]:
+    trips = build.as_int(known.simplify(build.call("sub", loop.stop, loop.start))) or 0
+    few = {inner.var: inner.start for inner in _loops_in(loop)}
+    inner = {var for node in walk(outer.body) for var in defined_vars(node)} - {loop.var, *few}
+    for access in accesses(loop.body):
         if not (access.indices and _is_large(access.buffer)) or memory_read(access.indices):
             continue
-        step = stride(access, row.var, known)
-        row_bytes = trips * step * access.buffer.dtype.bytes
+        step = stride(access, loop.var, known)
+        row = _Row(loop, access, substitute(access.indices, few), trips * step)
         if (
-            vectors.CACHE_LINE_BYTES <= row_bytes <= _LONGEST_ROW_BYTES
+            vectors.CACHE_LINE_BYTES <= row.size_bytes <= _LONGEST_ROW_BYTES
             and step <= SMALL_STRIDES[-1]
             and inner.isdisjoint(free_vars(access.indices))
-            and stride(access, outer.var, known) >= trips * step
+            and stride(access, outer.var, known) >= row.length
         ):
-            ahead = build.call("add", outer.var, -(-_DISTANCE_BYTES // row_bytes))
-            indices = substitute(access.indices, {outer.var: ahead, row.var: place.var, **few})
-            fetches.append(vectors.prefetch(access.buffer, indices))
-    return fetches
+            yield row
