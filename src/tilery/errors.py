@@ -32,6 +32,11 @@ class Span(NamedTuple):
         return linecache.getline(self.file, self.line).strip()
 
 
+def remember_lines(file: str, text: str) -> None:
+    """Have the spans of `file` quote `text`, whether or not a file of that name holds it."""
+    linecache.cache[file] = (len(text), None, [f"{line}\n" for line in text.split("\n")], file)
+
+
 class TileryError(Exception):
     """What is wrong, where in the user's source (`span`), and what to do about it (`hint`)."""
 

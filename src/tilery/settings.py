@@ -32,6 +32,19 @@ def c_compiler() -> str | None:
     return _read("TILERY_CC")
 
 
+def dump_dir() -> Path | None:
+    return _directory("TILERY_DUMP_DIR")
+
+
+def override_dir() -> Path | None:
+    return _directory("TILERY_OVERRIDE_DIR")
+
+
+def _directory(name: str) -> Path | None:
+    chosen = _read(name)
+    return None if chosen is None else Path(os.path.abspath(os.path.expanduser(chosen)))
+
+
 def num_threads() -> int:
     """How many threads share a CPU kernel's blocks, the caller included."""
     text = _read("TILERY_NUM_THREADS")

@@ -39,6 +39,8 @@ class Artifact:
     binary: bytes = field(default=b"", repr=False)
     cpu: CpuModel | None = None  # the processor that `binary` needs, since the target "cpu" names none
     remarks: tuple[str, ...] = ()
+    edited_file: str | None = None  # what messages call `kernel_source`, if it is the user's and not ours
+    is_exported: bool = False  # whether `binary` is an export's, with its own runtime
 
 
 class LazyDefinitions(Sequence[KernelDefinition]):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from numpy.typing import NDArray
@@ -11,7 +11,7 @@ from tilery.abi import Artifact, CompileOptions, KernelDefinition, Plan
 from tilery.dtypes import DType
 from tilery.passes.runner import Pass
 
-__all__ = ["Backend", "Executable", "ForeignArrays", "NewArray", "Sources"]
+__all__ = ["Backend", "Executable", "ForeignArrays", "NewArray", "Package", "Sources"]
 
 # Allocates an output from its shape, its NumPy dtype and, unless it is contiguous, its strides in elements.
 NewArray = Callable[..., Any]
@@ -20,6 +20,17 @@ NewArray = Callable[..., Any]
 class Sources(NamedTuple):
     kernel: str
     host: str
+    edited_file: str | None = None  # as in `Artifact`
+
+
+class Package(NamedTuple):
+    """A back end's share of an export. Files are named by their paths within the folder."""
+
+    library_name: str
+    library: bytes
+    files: Mapping[str, str]
+    kernel_file: str
+    host_file: str
 
 
 class ForeignArrays(NamedTuple):
@@ -60,3 +71,6 @@ class Backend(Protocol):
     def build(self, sources: Sources, definitions: Sequence[KernelDefinition]) -> bytes: ...
 
     def load(self, artifact: Artifact) -> Executable: ...
+
+    def package(self, artifact: Artifact) -> Package:
+        """A library that runs with neither Tilery nor a compiler, with its header and sources."""

@@ -13,6 +13,7 @@ from tilery.abi import (
     KernelDefinition,
     KernelExpansion,
     KernelSettings,
+    Plan,
     ScalarInfo,
     integrate,
 )
@@ -35,19 +36,23 @@ SHARED_PIPELINE: list[Pass] = [
 
 def compile_artifact(func: PrimFunc, options: CompileOptions) -> Artifact:
     backend = backend_for(options)
-    run = functools.partial(run_passes, verify_each=options.pass_configs.get(VERIFY_PASSES))
     with collect_remarks() as remarks:
-        whole = run(merge_aliases(verify(func), options.aliases), SHARED_PIPELINE)
-        plan, launches = split_host(whole, options.out_idx)
-        definitions = tuple(
-            _define(run(launch, backend.pipeline()), settings)
-            for launch, settings in zip(launches, _settings_of(launches, options.settings), strict=True)
-        )
+        plan, definitions = lower(func, options)
         sources = backend.emit(plan, definitions)
         binary = backend.build(sources, definitions)
     cpu = options.target.cpu if options.target.kind == "cpu" else None
     return Artifact(
         func, options, plan, definitions, sources.kernel, sources.host, binary, cpu, tuple(remarks)
+    )
+
+
+def lower(func: PrimFunc, options: CompileOptions) -> tuple[Plan, tuple[KernelDefinition, ...]]:
+    run = functools.partial(run_passes, verify_each=options.pass_configs.get(VERIFY_PASSES))
+    whole = run(merge_aliases(verify(func), options.aliases), SHARED_PIPELINE)
+    plan, launches = split_host(whole, options.out_idx)
+    return plan, tuple(
+        _define(run(launch, backend_for(options).pipeline()), settings)
+        for launch, settings in zip(launches, _settings_of(launches, options.settings), strict=True)
     )
 
 

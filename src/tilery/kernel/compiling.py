@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from tilery.abi import CompileOptions, KernelSettings
-from tilery.compiler import compile_cached
+from tilery.compiler.editing import compile_with_edits
 from tilery.errors import CompileError, TargetError, TileryError
 from tilery.ir import Buffer, PrimFunc
 from tilery.kernel.kernel import Kernel
@@ -75,7 +75,7 @@ def compile(
         )
     function = _function_of(func if program is None else program)
     options = replace(options, out_idx=_output_positions(function, out_idx))
-    artifact, from_cache = compile_cached(function, options)
+    artifact, from_cache = compile_with_edits(function, options)
     return Kernel(artifact, from_cache=from_cache)
 
 

@@ -12,7 +12,8 @@ from tilery.abi import Artifact, KernelDefinition, Param
 from tilery.arrays import dense, pytorch
 from tilery.backends import Executable, ForeignArrays
 from tilery.compiler import backend_for, compile_cached
-from tilery.errors import ArgumentError, TileryError
+from tilery.compiler.editing import Edit, read_edit, with_edit
+from tilery.errors import ArgumentError, TileryError, remember_lines
 from tilery.ir import PrimFunc
 from tilery.kernel.arguments import Aliases, ArgumentChecker
 from tilery.targets import Target
@@ -52,6 +53,8 @@ class Kernel:
         self.latency: float | None = None
         self.ref_latency: float | None = None
 
+        if artifact.edited_file is not None:
+            remember_lines(artifact.edited_file, artifact.kernel_source)
         self._checker = ArgumentChecker(artifact.plan)
         self._plain = self._load(artifact)
         self._direct_call = self._plain.direct_call
@@ -78,6 +81,13 @@ class Kernel:
     def _variant(self, aliases: Aliases) -> _Variant:
         if not aliases:
             return self._plain
+        if self.is_edited or self.artifact.is_exported:
+            built = "edited source" if self.is_edited else "an export"
+            names = " and ".join(self.params[position].name for position in aliases[0])
+            raise ArgumentError(
+                f"{self.name}: {names} are one array, but {built} is built for distinct arrays",
+                hint="pass a copy for one of them",
+            )
         if aliases not in self._aliased:
             options = replace(self.artifact.options, aliases=aliases)
             self._aliased[aliases] = self._load(compile_cached(self.artifact.func, options).artifact)
@@ -178,6 +188,40 @@ class Kernel:
             if path is not None:
                 Path(path).parent.mkdir(parents=True, exist_ok=True)
                 Path(path).write_text(text, encoding="utf-8")
+
+    # Editing
+
+    @property
+    def is_edited(self) -> bool:
+        """Whether `kernel_source` is the user's: by `with_source`, a callback or an override."""
+        return self.artifact.edited_file is not None
+
+    def with_source(self, text: str) -> Kernel:
+        """A new kernel that runs `text` as its device source. This one stays as it is."""
+        return self._with_edit(Edit(text))
+
+    def with_source_file(self, path: str | PathLike[str]) -> Kernel:
+        """`with_source` of the file's present contents. Errors name the file's lines."""
+        return self._with_edit(read_edit(path))
+
+    def _with_edit(self, edit: Edit) -> Kernel:
+        edited = Kernel(with_edit(self.artifact, edit))
+        edited.config, edited.latency, edited.ref_latency = self.config, self.latency, self.ref_latency
+        return edited
+
+    # Exporting
+
+    def export(self, path: str | PathLike[str]) -> Path:
+        """Write a folder that `tilery.load`, `tvm_ffi.load_module` and C programs run with no compiler."""
+        from tilery.kernel.export.writing import export_folder
+
+        return export_folder(self, path)
+
+    def export_library(self, kernel_file: str | PathLike[str]) -> None:
+        """Write only the shared library of an export."""
+        from tilery.kernel.export.writing import export_library
+
+        export_library(self, kernel_file)
 
     # Profiling
 

@@ -8,6 +8,7 @@ from typing import Any
 from tilery.abi import Artifact, CompileOptions
 from tilery.cache import code_digest
 from tilery.compiler import compile_cached
+from tilery.compiler.editing import Edit, with_edit
 from tilery.drivers.processor import host_system
 from tilery.kernel.kernel import Kernel
 from tilery.targets import Target
@@ -26,10 +27,20 @@ def _origin() -> tuple[str, str]:
 
 def _arrive(artifact: Artifact, origin: tuple[str, str]) -> Kernel:
     options = _for_this_cpu(artifact.options)
-    if origin == _origin() and artifact.cpu in (None, artifact.cpu and options.target.cpu):
+    if _is_usable(artifact, origin, options.target):
         return Kernel(artifact, from_cache=True)
+    if artifact.edited_file is not None:
+        # The edit was made for this plan, whose scratch memory another CPU's would lay out differently.
+        edit = Edit(artifact.kernel_source, artifact.edited_file)
+        return Kernel(with_edit(replace(artifact, options=options), edit))
     rebuilt, from_cache = compile_cached(artifact.func, options)
     return Kernel(rebuilt, from_cache=from_cache)
+
+
+def _is_usable(artifact: Artifact, origin: tuple[str, str], target: Target) -> bool:
+    if artifact.cpu is not None and artifact.is_exported:  # It outlives releases, and needs no compiler.
+        return origin[0] == host_system() and artifact.cpu.runs_here
+    return origin == _origin() and (artifact.cpu is None or artifact.cpu == target.cpu)
 
 
 def _for_this_cpu(options: CompileOptions) -> CompileOptions:

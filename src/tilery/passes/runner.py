@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 from tilery.errors import CompileError
 from tilery.ir import PrimFunc
@@ -17,9 +19,24 @@ VERIFY_PASSES = "tilery.verify_passes"
 verify_by_default = False
 
 
+_watcher: ContextVar[Callable[[str, PrimFunc], None] | None] = ContextVar("watcher", default=None)
+
+
+@contextmanager
+def watching_passes(watch: Callable[[str, PrimFunc], None]) -> Iterator[None]:
+    """Show `watch` the name and the output of each pass that runs meanwhile."""
+    token = _watcher.set(watch)
+    try:
+        yield
+    finally:
+        _watcher.reset(token)
+
+
 def run_passes(func: PrimFunc, passes: Iterable[Pass], *, verify_each: bool | None = None) -> PrimFunc:
     for step in passes:
         func = step(func)
+        if watch := _watcher.get():
+            watch(name_of(step), func)
         if verify_by_default if verify_each is None else verify_each:
             try:
                 verify(func)

@@ -44,6 +44,24 @@ def comment(text: str) -> str:
     return f"/* {printable.replace('*/', '* /').replace('/*', '/ *')} */"
 
 
+def without_comments(source: str) -> str:
+    """The code alone, on the same lines: with no comments, and with empty strings."""
+
+    def blank(found: re.Match[str]) -> str:
+        return ('""' if found[0].startswith('"') else " ") + "\n" * found[0].count("\n")
+
+    return re.sub(
+        r"""/\*.*?\*/|//[^\n]*|"(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])'""", blank, source, flags=re.DOTALL
+    )
+
+
+def prints(source: str) -> bool:
+    """Whether C source calls a function that writes to a stream."""
+    return any(word in source for word in ("printf", "puts", "putc", "fwrite")) and bool(
+        re.search(r"\b(v?f?printf|f?puts|f?putc|putchar|fwrite)\s*\(", without_comments(source))
+    )
+
+
 class Names:
     """Distinct identifiers. One that is taken inside `enter` and `leave` is free again afterwards."""
 

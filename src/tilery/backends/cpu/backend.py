@@ -8,9 +8,10 @@ from typing import Any, NoReturn
 from numpy.typing import NDArray
 
 from tilery.abi import Artifact, CompileOptions, KernelDefinition, Plan
-from tilery.backends import Executable, ForeignArrays, NewArray, Sources
+from tilery.backends import Executable, ForeignArrays, NewArray, Package, Sources
+from tilery.backends.cfamily.text import prints
 from tilery.backends.cpu.runtime.library import has_runtime_library, prepare_runtime_library
-from tilery.backends.cpu.runtime.shim import LoadedKernel
+from tilery.backends.cpu.runtime.shim import LoadedKernel, PrintingKernel
 from tilery.drivers.c_compiler import compiler_identity, find_c_compiler
 from tilery.drivers.processor import host_arch, host_features, host_system
 from tilery.drivers.shared_library import SharedLibrary
@@ -55,10 +56,19 @@ class CpuBackend:
         assert artifact.cpu is not None
         if not artifact.cpu.runs_here:
             return _ForAnotherCpu(artifact.plan.name, artifact.cpu)
+        if artifact.is_exported:
+            from tilery.backends.cpu.export.calling import load_export
+
+            return load_export(artifact)
         debugged = artifact.options.settings.debug_symbols
-        return LoadedKernel(
+        return (PrintingKernel if prints(artifact.kernel_source) else LoadedKernel)(
             artifact.plan, SharedLibrary(artifact.binary, artifact.plan.name, keep_file=debugged)
         )
+
+    def package(self, artifact: Artifact) -> Package:
+        from tilery.backends.cpu.export.building import package
+
+        return package(artifact)
 
 
 class _ForAnotherCpu:

@@ -11,6 +11,7 @@ from tilery.backends.cfamily.printer import PREFIX, Code
 from tilery.backends.cfamily.text import Names, comment, identifier, string_literal
 from tilery.backends.cpu.printer import CpuPrinter
 from tilery.backends.cpu.vectors import CACHE_LINE_BYTES
+from tilery.backends.stamps import stamp
 from tilery.ir import (
     Allocate,
     Assert,
@@ -51,6 +52,8 @@ typedef struct tl_block {
 _LARGEST_STACK_ARRAY_BYTES = 512
 # A function of ours with one of these names would capture the calls that the C compiler makes.
 _LIBRARY_NAMES = {"memcpy", "memmove", "memset", "rint", "rintf", "fabs", "fabsf"}
+# And one with these would clash with <stdio.h>, which printing needs.
+_LIBRARY_NAMES |= {"remove", "rename", "rewind", "getc", "putc", "puts", "putchar", "getline", "fflush"}
 _LIBRARY_NAMES |= {op + suffix for op in INTRINSICS for suffix in ("", "f")}
 
 
@@ -128,6 +131,8 @@ class _DevicePrinter(CpuPrinter):
         self.names.enter()
         parameters, known = self._parameters(definition)
         known |= {var: f"block->index[{axis}]" for axis, var in enumerate(launch.block_vars)}
+        self.span = None
+        self.line(stamp(definition, scratch_bytes(definition)))
         self.span = launch.span
         with self.block(f"void {symbol(definition)}({', '.join(parameters)})"):
             used = free_vars(launch.body)

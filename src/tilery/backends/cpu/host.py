@@ -90,6 +90,9 @@ class _HostPrinter(CpuPrinter):
         ):
             launch = self.names.take("launch")
             self.line(f"const struct {_PREFIX}{name} *{launch} = {self._packed};")
+            self.line("#ifdef TL_EDITED")
+            self.line(f"tl_enter_edit({self._block});")
+            self.line("#endif")
             self.line(f"{name}({''.join(f'{launch}->{field}, ' for _, field, _ in fields)}{self._block});")
         self.line("")
 

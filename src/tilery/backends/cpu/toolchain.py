@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import os
 import re
+import sys
 from collections.abc import Iterator, Sequence
 
 from tilery.abi import KernelDefinition
 from tilery.backends import Sources
+from tilery.backends.cpu import edited
 from tilery.drivers.c_compiler import BuildError, CCompiler
 from tilery.errors import CompileError
 from tilery.ir import Launch
@@ -32,6 +34,11 @@ _TAKES_A_VALUE = re.compile(r"-X\w+|--(ptxas|compiler|linker)-options|-mllvm|-ge
 
 def kernel_files(sources: Sources) -> dict[str, str]:
     """The files of a kernel, of which only unit.c is compiled."""
+    if sources.edited_file is not None:
+        return kernel_files(sources._replace(edited_file=None)) | {
+            "edited.c": edited.buildable(sources.kernel, sources.edited_file),
+            "unit.c": '#include "edited.c"\n#include "host.c"\n',
+        }
     return {
         "kernel.c": sources.kernel,
         "host.c": sources.host,
@@ -52,7 +59,9 @@ def build_kernel(
 ) -> bytes:
     own = [*kernel_flags(compiler, cpu), "-shared"]
     own += ["-g"] * any(definition.options.debug_symbols for definition in definitions)
-    extra = list(_usable_flags(user_flags))
+    extra = list(usable_flags(user_flags))
+    if sources.edited_file is not None:
+        return _build_edited(compiler, sources, definitions, own, extra)
     try:
         return compiler.build(kernel_files(sources), [*own, *extra, "unit.c", "-lm"])
     except BuildError as error:
@@ -71,7 +80,39 @@ def build_kernel(
     ) from failure
 
 
-def _usable_flags(flags: Sequence[str]) -> Iterator[str]:
+def _build_edited(
+    compiler: CCompiler,
+    sources: Sources,
+    definitions: Sequence[KernelDefinition],
+    own: list[str],
+    extra: list[str],
+) -> bytes:
+    assert sources.edited_file is not None
+    strict = [*(flag for flag in own if flag != "-w"), *edited.STRICT_FLAGS]
+    # An undefined function must fail here, and not when the library is loaded.
+    strict += ["-Wl,-z,defs"] * (sys.platform != "darwin")
+    arguments = [*strict, *extra, *neighbouring_headers(sources), "unit.c", "-lm"]
+    files = kernel_files(sources)
+    try:
+        return compiler.build(files, arguments)
+    except BuildError as error:
+        failure = error
+    compiler.check_works()
+    try:
+        plain = edited.buildable(sources.kernel, edited.DIAGNOSED_FILE, keeps_python_lines=False)
+        compiler.build(files | {"edited.c": plain}, arguments)
+    except BuildError as error:
+        failure = error
+    raise edited.explain(failure, sources, definitions) from None
+
+
+def neighbouring_headers(sources: Sources) -> list[str]:
+    """Flags that let an edited file include the headers beside it."""
+    directory = os.path.dirname(sources.edited_file or "")
+    return ["-iquote", directory] if directory else []
+
+
+def usable_flags(flags: Sequence[str]) -> Iterator[str]:
     """The flags that are meant for a C compiler. TileLang programs pass nvcc's."""
     words = iter(flags)
     for word in words:

@@ -12,7 +12,7 @@ from tilery.abi import Artifact, CompileOptions
 from tilery.abi.signature import Signature
 from tilery.arrays import dense
 from tilery.arrays.sparse import Tensor, is_sparse
-from tilery.compiler import compile_artifact
+from tilery.compiler.editing import compile_with_edits
 from tilery.errors import ArgumentError, KernelError, TargetError
 from tilery.kernel.kernel import Kernel
 from tilery.kernel.notation import operands
@@ -34,9 +34,9 @@ def compile_signature(signature: Signature, options: CompileOptions) -> Notation
             hint='use target="cpu" or target="interpreter"',
         )
     func, remarks = lower(signature)
-    return NotationKernel(
-        compile_artifact(func, replace(options, signature=replace(signature, remarks=remarks)))
-    )
+    options = replace(options, signature=replace(signature, remarks=remarks))
+    artifact, from_cache = compile_with_edits(func, options)
+    return NotationKernel(artifact, from_cache=from_cache)
 
 
 class NotationKernel(Kernel):
@@ -210,6 +210,11 @@ class NotationKernel(Kernel):
     def _for(self, signature: Signature) -> NotationKernel:
         if signature == self.signature:
             return self
+        if self.is_edited:
+            raise ArgumentError(
+                f"{self.signature.text} runs edited source, but these operands need another kernel",
+                hint="state their formats and dtypes to tilery.compile, and edit that kernel",
+            )
         if signature not in self._others:
             self._others[signature] = compile_signature(signature, self.artifact.options)
         return self._others[signature]
@@ -262,7 +267,7 @@ class NotationKernel(Kernel):
 
     def _refill(self, arrays: Sequence[Any], out: Tensor, extents: Shape) -> bool:
         """Compute only the values, unless the result has another pattern than `out`."""
-        if out.index_dtype != self.signature.result.index_dtype:
+        if out.index_dtype != self.signature.result.index_dtype or self.is_edited:
             return False
         self._refiller = self._for(replace(self.signature, refills=True))
         try:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import os
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
@@ -54,10 +55,10 @@ class _Kernel(ctypes.Structure):
 class LoadedKernel:
     """The `Executable` of the CPU. It uses as many threads as the settings gave when it was loaded."""
 
-    def __init__(self, plan: Plan, library: SharedLibrary) -> None:
+    def __init__(self, plan: Plan, library: SharedLibrary, threads: int | None = None) -> None:
         self._plan = plan
         self._library = library
-        self._threads = settings.num_threads()
+        self._threads = threads or settings.num_threads()
         self._call_checked = self._bind(None)
 
     def run(self, inputs: Sequence[NDArray[Any]], new_array: NewArray) -> list[NDArray[Any]]:
@@ -106,6 +107,26 @@ class LoadedKernel:
             dtype = DLDataType(type_code(param.dtype), param.dtype.bits, 1)
             described[slot] = _Param(param.dtype, None, dtype, position, rank, position in self._plan.written)
         return described
+
+
+class PrintingKernel(LoadedKernel):
+    """Runs its blocks in order on one thread, and keeps C's buffered output in step with Python's."""
+
+    def __init__(self, plan: Plan, library: SharedLibrary) -> None:
+        super().__init__(plan, library, threads=1)
+
+    def _bind(self, foreign: ForeignArrays | None) -> Callable[..., Any]:
+        function, flush_c_streams = super()._bind(foreign), ctypes.CDLL(None).fflush
+
+        def call(*arguments: Any) -> Any:
+            if sys.stdout is not None and not getattr(sys.stdout, "closed", False):
+                sys.stdout.flush()
+            try:
+                return function(*arguments)
+            finally:
+                flush_c_streams(None)
+
+        return call
 
 
 def raise_fault(status: int, file: bytes | None, line: int, message: bytes | None) -> NoReturn:
