@@ -90,10 +90,18 @@ def is_cache_enabled() -> bool:
     if _cache_switch is not None:
         return _cache_switch
     name = "TILERY_DISABLE_CACHE" if _read("TILERY_DISABLE_CACHE") else "TILELANG_DISABLE_CACHE"
+    return not _is_on(name)
+
+
+def are_tuning_records_enabled() -> bool:
+    return is_cache_enabled() and not _is_on("TILELANG_AUTO_TUNING_DISABLE_CACHE")
+
+
+def _is_on(name: str) -> bool:
     text = _read(name) or "0"
     if text.lower() not in _SWITCH_WORDS:
         raise TileryError(f"{name} must be 0 or 1, but is {text!r}")
-    return not _SWITCH_WORDS[text.lower()]
+    return _SWITCH_WORDS[text.lower()]
 
 
 def enable_cache() -> None:

@@ -5,7 +5,7 @@ import pytest
 
 import tilery
 import tilery.language as T
-from tilery.autotuner import AutoTuner, autotune, get_autotune_inputs, set_autotune_inputs
+from tilery.autotuner import autotune, get_autotune_inputs, set_autotune_inputs
 
 CONFIGS = [{"block": 2, "threads": 32}, {"block": 4, "threads": 64, "pass_configs": {}}]
 
@@ -25,8 +25,7 @@ def test_any_tuned_value_skips_the_search(configs):
     assert tuned(1, 3)().tolist() == [316]
     assert tuned(1, threads=5)().tolist() == [805]
     assert tuned.compile(size=1, block=3) is tuned(1, 3)
-    with pytest.raises(tilery.CompileError, match=r"(?s)autotuning.*not supported.*block=2, threads=32"):
-        tuned(1)
+    assert tuned(1, 3).config is None
 
 
 def test_an_eager_function_runs():
@@ -39,12 +38,6 @@ def test_an_eager_function_runs():
     x = np.zeros(2, np.float32)
     add(x, block=3)
     assert x.tolist() == [3, 3]
-
-
-def test_the_object_form_refuses_to_search():
-    tuner = AutoTuner.from_kernel(program, CONFIGS).set_compile_args(out_idx=[0]).set_profile_args(rep=1)
-    with pytest.raises(tilery.CompileError, match=r"autotuning.*not supported"):
-        tuner.run()
 
 
 def test_autotune_must_stand_above_jit():

@@ -1,6 +1,16 @@
-"""`@autotune` and `AutoTuner`. A call that gives a tuned value compiles directly; searching is refused."""
+"""`@autotune` and `AutoTuner`: the search for a kernel's fastest config, and its records."""
 
+from tilery.autotuner.decorator import TunedFunction, autotune
 from tilery.autotuner.inputs import get_autotune_inputs, set_autotune_inputs
-from tilery.autotuner.tuner import AutoTuner, TunedFunction, autotune
+from tilery.autotuner.problem import TuningError
+from tilery.autotuner.tuner import AutoTuner, AutotuneResult
 
-__all__ = ["AutoTuner", "TunedFunction", "autotune", "get_autotune_inputs", "set_autotune_inputs"]
+__all__ = [
+    "AutoTuner",
+    "AutotuneResult",
+    "TunedFunction",
+    "TuningError",
+    "autotune",
+    "get_autotune_inputs",
+    "set_autotune_inputs",
+]

@@ -22,7 +22,7 @@ KERNELS, RUNTIME, TUNING = "kernels", "runtime", "tuning"
 _OUR_NAMES = {
     KERNELS: re.compile(r"[0-9a-f]{64}\.kernel"),
     RUNTIME: re.compile(r"runtime-[0-9a-f]{24}-[0-9a-f]{24}\.so"),
-    TUNING: re.compile(r"[0-9a-f]{16,64}\.json"),
+    TUNING: re.compile(r"(\w+-)?[0-9a-f]{16,64}(\.unfinished)?\.json"),
 }
 
 # A write trims the folder with a probability in proportion to its size, so that trims come this often

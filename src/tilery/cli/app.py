@@ -1,6 +1,7 @@
 """The commands and their options."""
 
 from importlib.metadata import version
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -9,6 +10,7 @@ from tilery.cli.doctor import doctor
 from tilery.cli.reporting import conclude
 from tilery.cli.run import run
 from tilery.cli.show import Stage, show
+from tilery.cli.store import CacheAction, cache, export
 
 app = typer.Typer(
     add_completion=False,
@@ -112,6 +114,56 @@ def _eval(
 
     lists = (scalars or [], formats or [], inputs or [], outputs or [])
     raise typer.Exit(conclude(lambda: evaluate_line(expression, *lists, dtype, target), as_json))
+
+
+@app.command("tune")
+def _tune(
+    reference: Reference,
+    assignments: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="NAME=VALUE", help="As for run. NAME=A,B,C gives values to try."),
+    ] = None,
+    inputs: Annotated[
+        list[str] | None,
+        typer.Option("--input", "-i", metavar="NAME=FILE", help="Read a tensor from a .npy file."),
+    ] = None,
+    target: TargetOption = None,
+    check: Annotated[
+        bool, typer.Option("--check", help="Compare each candidate with the interpreter.")
+    ] = False,
+    timeout: Annotated[
+        float | None, typer.Option(min=0, metavar="SECONDS", help="Stop a candidate after this long.")
+    ] = None,
+    again: Annotated[bool, typer.Option("--again", help="Search even if there is a record.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Find a kernel's fastest config, and record it."""
+    from tilery.cli.tune import tune
+
+    given = (reference, assignments or [], inputs or [], target, check, timeout, again)
+    raise typer.Exit(conclude(lambda: tune(*given, shows_table=as_json), as_json))
+
+
+@app.command("export")
+def _export(
+    reference: Reference,
+    folder: Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="The folder to write.")],
+    assignments: Assignments = None,
+    target: TargetOption = None,
+    as_json: Json = False,
+) -> None:
+    """Write a kernel as a shared library with a C header."""
+    raise typer.Exit(conclude(lambda: export(reference, assignments or [], folder, target), as_json))
+
+
+@app.command("cache")
+def _cache(
+    action: Annotated[CacheAction, typer.Argument(metavar="info|clear")],
+    tuning: Annotated[bool, typer.Option("--tuning", help="Clear the tuning records too.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Show what the disk cache holds, or empty it."""
+    raise typer.Exit(conclude(lambda: cache(action, tuning), as_json))
 
 
 @app.command("doctor")

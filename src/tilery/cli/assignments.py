@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import math
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -28,6 +29,27 @@ def split_assignments(words: Iterable[str], form: str) -> dict[str, str]:
 
 def parse_values(words: Iterable[str]) -> dict[str, Any]:
     return {name: _parse(text) for name, text in split_assignments(words, "NAME=VALUE").items()}
+
+
+def parse_choices(words: Iterable[str]) -> dict[str, list[Any]]:
+    """Commas outside brackets and quotes separate the values of one name."""
+    return {
+        name: [_parse(part) for part in _split_at_commas(name, text)]
+        for name, text in split_assignments(words, "NAME=VALUE or NAME=VALUE,VALUE").items()
+    }
+
+
+def _split_at_commas(name: str, text: str) -> list[str]:
+    parts, depth = [""], 0
+    for token in re.findall(r"""'[^']*'|"[^"]*"|.""", text, re.DOTALL):
+        depth += (token in "([{") - (token in ")]}")
+        if token == "," and depth == 0:
+            parts.append("")
+        else:
+            parts[-1] += token
+    if not all(part.strip() for part in parts):
+        raise UsageError(f"cannot read {name}={text}", hint=f"write it as {name}=64,128, with no spaces")
+    return [part.strip() for part in parts]
 
 
 def _parse(text: str) -> Any:

@@ -41,6 +41,7 @@ class Program:
     values: Mapping[str, Any]  # of the dynamic sizes and the scalar parameters
     assumed: Mapping[str, Any]  # the sizes and scalars that nobody gave
     files: Mapping[str, InputFile]
+    arguments: Mapping[str, Any]  # the compile-time ones, and the constants
 
     def compile(self, target: TargetLike) -> Kernel:
         return compile(self.func, target=target, **self.options)
@@ -50,14 +51,31 @@ class _Traced(NamedTuple):
     func: PrimFunc
     target: TargetLike = None
     options: Mapping[str, Any] = {}
-    compile_time_names: Collection[str] = ()
+    arguments: Mapping[str, Any] = {}
     assumed: Mapping[str, int] = {}
+
+
+class Loaded(NamedTuple):
+    """A kernel of the user's file, with what the command line says about it besides values."""
+
+    path: Path
+    name: str
+    kernel: Any
+    files: Mapping[str, InputFile]
+    target: str | None
 
 
 def prepare(
     reference: str, assignments: Sequence[str], input_files: Sequence[str], target: str | None
 ) -> Program:
+    from tilery.cli.tuned_programs import as_recorded  # It builds on this module.
+
     given = parse_values(assignments)
+    loaded = load(reference, input_files, target)
+    return as_recorded(loaded, given) or program_of(loaded, given)
+
+
+def load(reference: str, input_files: Sequence[str], target: str | None) -> Loaded:
     paths = split_assignments(input_files, "-i NAME=FILE")
     files = {name: InputFile(Path(path), read_array(Path(path))) for name, path in paths.items()}
     try:
@@ -65,18 +83,22 @@ def prepare(
     except TargetError as error:
         raise UsageError(error.message, hint=error.hint) from None
     with default_target:
-        path, name, kernel = load_kernel(reference)
-        with running_user_code(path):
-            traced = _trace(name, kernel, given, files)
-            chosen_target = Target(target or traced.target)
+        return Loaded(*load_kernel(reference), files, target)
+
+
+def program_of(loaded: Loaded, given: Mapping[str, Any]) -> Program:
+    path, name, kernel, files, target = loaded
+    with Target(target), running_user_code(path):
+        traced = _trace(name, kernel, given, files)
+        chosen_target = Target(target or traced.target)
 
     params = [Param.of(param) for param in traced.func.params]
-    _check_names(name, params, traced.compile_time_names, given, files)
+    _check_names(name, params, traced.arguments, given, files)
     sizes, made_up_sizes = choose_sizes(params, given, files)
     scalars, made_up_scalars = choose_scalars(params, given | sizes)
     values = sizes | scalars
     assumed = {**traced.assumed, **{key: values[key] for key in made_up_sizes + made_up_scalars}}
-    return Program(name, traced.func, chosen_target, traced.options, values, assumed, files)
+    return Program(name, traced.func, chosen_target, traced.options, values, assumed, files, traced.arguments)
 
 
 def _trace(name: str, kernel: Any, given: Mapping[str, Any], files: Mapping[str, InputFile]) -> _Traced:
@@ -89,7 +111,7 @@ def _trace(name: str, kernel: Any, given: Mapping[str, Any], files: Mapping[str,
     arguments = _compile_time_arguments(name, inspect.signature(kernel), (), given)
     result = kernel(**arguments)
     if traced := _as_traced(result):
-        return traced._replace(compile_time_names=arguments)
+        return traced._replace(arguments=arguments)
     raise UsageError(f"{name} is not a kernel: it returned a {type(result).__name__}, and not a prim_func")
 
 
@@ -128,7 +150,7 @@ def _trace_jit(
         # Only now are the shapes known that these strides should pack.
         assumed |= _packing(func, free)
         func = function.get_tir(**arguments, **constants | assumed)
-    return _Traced(func, function.target, function.options, [*arguments, *constants], assumed)
+    return _Traced(func, function.target, function.options, arguments | constants | assumed, assumed)
 
 
 def _packing(func: PrimFunc, free: Mapping[str, Source]) -> dict[str, int]:

@@ -18,6 +18,7 @@ from typing import Literal, NamedTuple
 
 from tilery import settings
 from tilery.drivers.processor import host_arch
+from tilery.drivers.supervision import run_tool
 from tilery.errors import TargetError, TileryError
 
 Family = Literal["gcc", "clang", "zig"]
@@ -209,7 +210,7 @@ def _run(
         environment |= {"TMPDIR": directory, "ZIG_LOCAL_CACHE_DIR": directory}
         if not os.access(environment.get("XDG_CACHE_HOME") or environment.get("HOME", ""), os.W_OK):
             environment.setdefault("ZIG_GLOBAL_CACHE_DIR", directory)
-    return subprocess.run(
+    return run_tool(
         command,
         cwd=directory,
         env=environment,

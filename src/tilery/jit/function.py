@@ -147,15 +147,16 @@ class JITFunction:
                         )
             return request, self._kernels[key]
 
-        return self._with_request(find, args, kwargs, runs=runs)  # type: ignore[no-any-return]
+        return self.with_request(find, args, kwargs, runs=runs)  # type: ignore[no-any-return]
 
     def _trace(self, request: Request, target: Target) -> PrimFunc:
         with target:  # The body may ask what it is being compiled for.
             return request.trace()
 
-    def _with_request(
+    def with_request(
         self, use: Callable[[Request], Any], args: tuple[Any, ...], kwargs: dict[str, Any], *, runs: bool
     ) -> Any:
+        """`use` the request for a call. Tracing it may show that the function is eager after all."""
         style = self._style
         with suppress(NotAFactory):
             return use(style.request(args, kwargs, runs=runs))
@@ -172,7 +173,7 @@ class JITFunction:
     def get_tir(self, /, *args: Any, **kwargs: Any) -> PrimFunc:
         """The program for these arguments, not compiled."""
         target = Target(self.target)
-        return self._with_request(lambda request: self._trace(request, target), args, kwargs, runs=False)  # type: ignore[no-any-return]
+        return self.with_request(lambda request: self._trace(request, target), args, kwargs, runs=False)  # type: ignore[no-any-return]
 
     def get_kernel_source(self, /, *args: Any, **kwargs: Any) -> str:
         return self.compile(*args, **kwargs).get_kernel_source()

@@ -30,6 +30,7 @@ class Request(NamedTuple):
     trace: Callable[[], PrimFunc]
     arguments: Mapping[str, Any] = {}  # the run-time ones
     sources: Sequence[Source] = ()  # of the constants that were read from those
+    constants: Mapping[str, int] = {}
 
 
 class NotAFactory(Exception):
@@ -125,6 +126,7 @@ class Eager:
             lambda: eager.specialise(self._traced, static, constants),
             arguments,
             tuple(read.values()),
+            constants,
         )
 
     def _given_constant(self, name: str, value: object, sources: Mapping[str, Source]) -> int:

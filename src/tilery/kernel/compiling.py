@@ -74,7 +74,7 @@ def compile(
             "formats, dtype and index_dtype are for index notation", hint="declare a prim_func's types in it"
         )
     function = _function_of(func if program is None else program)
-    options = replace(options, out_idx=_output_positions(function, out_idx))
+    options = replace(options, out_idx=output_positions(function, out_idx))
     artifact, from_cache = compile_with_edits(function, options)
     return Kernel(artifact, from_cache=from_cache)
 
@@ -133,7 +133,7 @@ def _refuse_misplaced_target(execution_backend: Any) -> None:
     )
 
 
-def _output_positions(func: PrimFunc, out_idx: Any) -> tuple[int, ...]:
+def output_positions(func: PrimFunc, out_idx: Any) -> tuple[int, ...]:
     def refuse(message: str, hint: str) -> CompileError:
         return CompileError(message, hint=hint, span=func.span)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tilery.abi import Artifact, KernelDefinition, Param
 from tilery.arrays import dense, pytorch
-from tilery.backends import Executable, ForeignArrays
+from tilery.backends import Executable, ForeignArrays, NewArray
 from tilery.compiler import backend_for, compile_cached
 from tilery.compiler.editing import Edit, read_edit, with_edit
 from tilery.errors import ArgumentError, TileryError, remember_lines
@@ -77,6 +77,12 @@ class Kernel:
         arrays = self._variant(aliases).executable.run(inputs, dense.new_array)
         outputs = [dense.adopt(array, first_array) for array in arrays]
         return outputs[0] if len(outputs) == 1 else outputs or None
+
+    def _prepare(self, args: Sequence[Any]) -> Callable[[NewArray], list[Any]]:
+        """Check and compile what a call needs. The call then takes the allocator of its outputs."""
+        inputs, aliases, _ = self._checker.check(tuple(args))
+        executable = self._variant(aliases).executable
+        return lambda new_array: executable.run(inputs, new_array)
 
     def _variant(self, aliases: Aliases) -> _Variant:
         if not aliases:
@@ -233,6 +239,11 @@ class Kernel:
     def run_once(self, func: Callable[..., Any] | None = None) -> Any:
         """Call the kernel, or `func`, on generated inputs."""
         return self.get_profiler().run_once(func)
+
+    def get_tuner_result(self) -> dict[str, Any]:
+        if self.config is None:
+            raise TileryError(f"{self.name} was not tuned", hint="use @autotune, and pass no tuned value")
+        return {"latency": self.latency, "config": self.config, "ref_latency": self.ref_latency}
 
     # TileLang's other names
 

@@ -1,0 +1,131 @@
+"""One trial: a candidate runs once for its results, and is then timed. This happens in the worker."""
+
+from __future__ import annotations
+
+import math
+import pickle
+import signal
+import statistics
+from collections.abc import Callable
+from time import perf_counter
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from tilery.arrays import dense
+from tilery.autotuner.measuring import host_lock
+from tilery.autotuner.measuring.snapshot import Snapshot
+from tilery.errors import ArgumentError, TileryError
+
+Status = Literal["timed", "dropped", "failed", "refused"]
+
+_LEAST_CALLS = 3
+# A candidate is dropped only once this share of `rep` has passed without one quick call.
+_PROBE_SHARE = 0.1
+# No noise makes a call this long, and this many times slower than the limit.
+_HOPELESS_MS, _HOPELESS_FACTOR = 500, 20
+_LONGEST_ALARM_SECONDS = 1e8
+
+
+class Outcome(NamedTuple):
+    """A dropped candidate has a rough latency. A refused one did not accept its arguments."""
+
+    status: Status
+    latency_ms: float | None = None
+    reason: str | None = None
+
+    @staticmethod
+    def of_error(error: BaseException) -> Outcome:
+        if isinstance(error, TileryError):
+            reason = f"{error.span}: {error.message}" if error.span else error.message
+        else:
+            reason = ": ".join(filter(None, (type(error).__name__, str(error).strip())))
+        return Outcome("refused" if isinstance(error, ArgumentError) else "failed", reason=reason)
+
+
+class Results(NamedTuple):
+    returned: list[Any]
+    written: dict[int, Any]  # by position among the inputs
+
+
+class Budget(NamedTuple):
+    warmup_ms: float
+    rep_ms: float
+    timeout_s: float
+    compile_timeout_s: float
+
+
+class Trial(NamedTuple):
+    kernel: bytes  # pickled
+    budget: Budget
+    drop_above_ms: float
+    wants_results: bool
+
+
+def run_trial(trial: Trial, inputs: Snapshot) -> tuple[Outcome, Results | None]:
+    """At a timeout the alarm signal ends the process, whatever the kernel is doing."""
+    budget = trial.budget
+    try:
+        arguments = inputs.thaw()
+        # A kernel may be rebuilt for this processor, or for aliased arguments.
+        with host_lock.working():
+            _alarm(budget.compile_timeout_s)
+            kernel = pickle.loads(trial.kernel)
+            first_call = kernel._prepare(arguments)
+            _alarm(0)
+        plan = kernel.artifact.plan
+        written = {slot: arguments[slot] for slot, at in enumerate(plan.inputs) if at in plan.written}
+        originals = [(array, array.copy()) for array in written.values()]
+        with host_lock.timing():
+            _alarm(budget.timeout_s)
+            start = perf_counter()
+            returned = first_call(_poisoned_array)
+            first_ms = (perf_counter() - start) * 1000
+            results = None
+            if trial.wants_results:
+                results = Results(returned, {slot: array.copy() for slot, array in written.items()})
+
+            def time_call() -> float:
+                for array, original in originals:
+                    np.copyto(array, original)
+                start = perf_counter()
+                kernel(*arguments)
+                return (perf_counter() - start) * 1000
+
+            _alarm(budget.timeout_s + (budget.warmup_ms + budget.rep_ms + 4 * _LEAST_CALLS * first_ms) / 1000)
+            return _time(time_call, first_ms, budget, trial.drop_above_ms), results
+    except Exception as error:
+        return Outcome.of_error(error), None
+    finally:
+        _alarm(0)
+
+
+def _time(time_call: Callable[[], float], first_ms: float, budget: Budget, drop_above_ms: float) -> Outcome:
+    if first_ms > max(_HOPELESS_MS, _HOPELESS_FACTOR * drop_above_ms):
+        return Outcome("dropped", first_ms)
+    start = perf_counter()
+    warm: list[float] = []
+    fastest_ms, calls = math.inf, 0
+    while True:
+        is_warm = first_ms + (perf_counter() - start) * 1000 >= budget.warmup_ms
+        time_ms = time_call()
+        fastest_ms, calls = min(fastest_ms, time_ms), calls + 1
+        if is_warm:
+            warm.append(time_ms)
+        spent_ms = (perf_counter() - start) * 1000
+        # Noise only ever adds time, so the fastest call is the evidence.
+        if fastest_ms > drop_above_ms and calls >= _LEAST_CALLS and spent_ms >= _PROBE_SHARE * budget.rep_ms:
+            return Outcome("dropped", fastest_ms)
+        if len(warm) >= _LEAST_CALLS and spent_ms >= budget.warmup_ms + budget.rep_ms:
+            return Outcome("timed", statistics.median(warm))
+
+
+def _poisoned_array(*layout: Any) -> Any:
+    """Fresh memory may hold the last candidate's answer, and would pass one that writes nothing."""
+    array = dense.new_array(*layout)
+    array.view(f"i{array.itemsize}").fill(-1 if array.dtype.kind not in "iub" else 0x5B)
+    return array
+
+
+def _alarm(seconds: float) -> None:
+    signal.setitimer(signal.ITIMER_REAL, min(seconds, _LONGEST_ALARM_SECONDS))

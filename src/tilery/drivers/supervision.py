@@ -1,0 +1,61 @@
+"""Lets one thread end the tools, such as a C compiler, that another is waiting for."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import subprocess
+import threading
+from collections.abc import Sequence
+from contextvars import ContextVar
+from typing import Any
+
+
+class Supervisor:
+    """Runs each tool in a process group of its own, since a compiler's driver starts further processes."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._running: set[subprocess.Popen[str]] = set()
+        self._is_stopped = False
+
+    def run(
+        self, command: Sequence[str], timeout: float | None = None, **options: Any
+    ) -> subprocess.CompletedProcess[str]:
+        with self._lock:
+            if self._is_stopped:
+                raise SystemExit
+            process = subprocess.Popen(command, process_group=0, **options)
+            self._running.add(process)
+        with process:
+            try:
+                output, errors = process.communicate(timeout=timeout)
+            finally:
+                kill_group(process)
+                self._running.discard(process)
+        if self._is_stopped:  # What a killed tool printed must not be taken for its answer.
+            raise SystemExit
+        return subprocess.CompletedProcess(command, process.returncode, output, errors)
+
+    def stop(self) -> None:
+        """Kill the tools, and end each thread that waits for one or starts one."""
+        with self._lock:
+            self._is_stopped = True
+            for process in tuple(self._running):
+                kill_group(process)
+
+
+supervisor: ContextVar[Supervisor | None] = ContextVar("supervisor", default=None)
+
+
+def run_tool(command: Sequence[str], **options: Any) -> subprocess.CompletedProcess[str]:
+    """`subprocess.run`, under this thread's supervisor if it has one."""
+    chosen = supervisor.get()
+    return subprocess.run(command, **options) if chosen is None else chosen.run(command, **options)
+
+
+def kill_group(leader: subprocess.Popen[Any]) -> None:
+    if leader.returncode is None:  # Once it is reaped, its number may be another's.
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(leader.pid, signal.SIGKILL)
