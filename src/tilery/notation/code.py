@@ -253,7 +253,7 @@ class Code:
         """Serial code for each of `chunks` blocks, whose accesses are in range by construction."""
         chunk, threads = (
             build.var("chunk"),
-            tuple(build.var(name, dtypes.int32) for name in ("tx", "ty", "tz")),
+            tuple(build.var(name) for name in ("tx", "ty", "tz")),
         )
         self._in_launch = True
         with self._nested(

@@ -147,6 +147,8 @@ class _Widener:
             case Parallel(counters, extents, body):
                 wide = self._counters(counters)
                 return replace(node, vars=wide, extents=self._all_exact(extents), body=self._body(body))
+            case Launch(trusted=True):
+                return node  # Its generator counts in int64.
             case Launch(block_vars, grid, thread_vars, _, body):
                 return replace(
                     node,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -11,20 +12,20 @@ import numpy as np
 from tilery.abi import Artifact, CompileOptions
 from tilery.abi.signature import Signature
 from tilery.arrays import dense
-from tilery.arrays.sparse import Tensor, is_sparse
+from tilery.arrays.sparse import Tensor
 from tilery.compiler.editing import compile_with_edits
 from tilery.errors import ArgumentError, KernelError, TargetError
 from tilery.kernel.kernel import Kernel
 from tilery.kernel.notation import operands
+from tilery.kernel.notation.direct import make_direct_call
 from tilery.kernel.notation.layouts import Layout
-from tilery.kernel.notation.operands import NUMBER_TYPES, Bound, Shape
+from tilery.kernel.notation.operands import Bound, Shape
 from tilery.kernel.notation.signatures import with_operands
 from tilery.notation import parse
 from tilery.notation.assembly import OTHER_PATTERN, TOO_MANY_ENTRIES
 from tilery.notation.lowering import lower
 
 _TARGETS = ("cpu", "interpreter")
-_MAX_REMEMBERED_SHAPES = 64
 
 
 def compile_signature(signature: Signature, options: CompileOptions) -> NotationKernel:
@@ -53,17 +54,13 @@ class NotationKernel(Kernel):
         self._names = tuple(operand.name for operand in signature.operands)
         self._layouts = tuple(map(Layout, signature.operands))
         self._result = Layout(signature.result)
-        self._is_simple = not self._assignment.accumulates and "out" not in self._names
-        self._extents: dict[tuple[Shape, ...], Shape] = {}
+        is_simple = not self._assignment.accumulates and "out" not in self._names
+        self._keywords = frozenset(self._names) if is_simple and self._names else None
+        self._pick: Any = operator.itemgetter(*self._names, *self._names[:1]) if self._names else None
         self._others: dict[Signature, NotationKernel] = {}
-        self._latest: NotationKernel | None = None  # the variant that the last call used
-        self._refiller: NotationKernel | None = None
-        # The Python numbers that would be given the very dtypes that the scalars have here.
-        dtypes = [layout.dtype for layout in self._layouts if layout.rank]
-        scalars = {layout.dtype for layout in self._layouts if not layout.rank}
-        self._number_types = [
-            kind for kind in NUMBER_TYPES if scalars == {operands.number_dtype(kind(), dtypes)}
-        ]
+        self._own_call = make_direct_call(signature, self._direct_call)
+        # Those of the variants that the last calls took, without `out` and with it.
+        self._latest = [self._own_call, self._own_call]
 
     @property
     def remarks(self) -> list[str]:
@@ -75,118 +72,55 @@ class NotationKernel(Kernel):
 
     def __call__(self, /, *args: Any, out: Any = None, **named: Any) -> Any:
         values: Sequence[Any] = args
-        if self._is_simple and not args and len(named) == len(self._names):
-            try:
-                values = [named[name] for name in self._names]
-            except KeyError:
-                values, out = operands.in_order(self._assignment, args, named, out)
-        elif named or len(args) != len(self._names) or not self._is_simple:
+        if not args and named.keys() == self._keywords:
+            values = self._pick(named)[:-1]  # an itemgetter of one name would give no tuple
+        elif named or self._keywords is None or len(args) != len(self._names):
             values, out = operands.in_order(self._assignment, args, named, out)
-        result = (self._latest or self)._call_directly(values, out)
+        try:
+            result = self._latest[out is not None](out, *values)
+        except KernelError as error:
+            result = _declined(error)
         return self._call_converting(values, out) if result is NotImplemented else result
 
-    # The usual call, which takes a few microseconds
-
-    def _call_directly(self, values: Sequence[Any], out: Any) -> Any:
-        """NotImplemented, before anything has run, unless all is as this very kernel takes it."""
-        arrays: list[Any] = []
-        shapes = []
-        for value, layout in zip(values, self._layouts, strict=True):
-            kind = type(value)
-            if kind is Tensor:
-                shape, format, _, _, array = value.levels
-                if (format is not layout.format and format != layout.format) or array.dtype != layout.dtype:
-                    return NotImplemented
-                arrays += layout.of_tensor(value)
-            elif kind is np.ndarray and layout.is_plain:
-                shape = value.shape
-                if layout.part is not None:
-                    if value.dtype != layout.dtype:
-                        return NotImplemented
-                    value = layout.of_array(value)
-                arrays.append(value)
-            elif kind in self._number_types and (kind is not int or abs(value) < 2**31):
-                shape = ()
-                arrays.append(layout.of_array(np.array(value, layout.dtype)))
-            else:
-                return NotImplemented
-            shapes.append(shape)
-        extents, layout = self._extents.get(tuple(shapes)), self._result
-        if extents is None:
-            return NotImplemented
-        shape = extents[: layout.rank]
-        if not self.signature.gives_tensor:
-            if out is None:
-                out = np.empty(shape, layout.dtype)
-            elif type(out) is not np.ndarray or out.dtype != layout.dtype:
-                return NotImplemented
-            return (
-                out if self._direct_call(*arrays, layout.of_array(out), *extents) is None else NotImplemented
-            )
-        try:
-            if out is None and not layout.is_dense:
-                made = self._direct_call(*arrays, *extents)
-                return made if made is NotImplemented else layout.to_tensor(shape, made)
-            if (
-                self._refiller
-                and type(out) is Tensor
-                and (out.shape, out.format, out.dtype) == (shape, layout.format, layout.dtype)
-            ):
-                return (
-                    out
-                    if self._refiller._direct_call(*arrays, *layout.of_tensor(out), *extents) is None
-                    else NotImplemented
-                )
-        except KernelError as error:
-            if not error.message.endswith((OTHER_PATTERN, TOO_MANY_ENTRIES)):
-                raise
-        return NotImplemented
-
-    # Any other
-
     def _call_converting(self, values: Sequence[Any], out: Any) -> Any:
-        signature = self.signature
-        bound = operands.bind(signature, values)
-        target = None if out is None else operands.bind_out(out, signature.result.rank)
-        shapes = tuple(each.shape for each in bound)
-        extents = operands.extents_of(self._assignment, shapes, None if target is None else target.shape)
-        kernel = self._for(self._signature_for(bound, target, extents))
-        shape, layout = extents[: signature.result.rank], kernel._result
-        if layout.format.block and any(
-            size % block for size, block in zip(shape, layout.format.block, strict=True)
-        ):
-            raise ArgumentError(
-                f"{signature.result.name} has the shape {shape}, which is not whole blocks of {layout.format}"
-            )
-        if target is not None and target.dtype != layout.dtype:
-            raise ArgumentError(
-                f"out must have the result's dtype {layout.dtype}, but has dtype {target.dtype}"
-            )
-        result = kernel._compute(bound, target, extents)
-        if len(kernel._extents) > _MAX_REMEMBERED_SHAPES:
-            kernel._extents.clear()
-        is_implied = all(
-            any(index in each.indices for each in self._assignment.accesses)
-            for index in self._assignment.result.indices
-        )
-        # Some extents come from `out`, and a variant that `out` or the sizes chose is not for every call.
-        if is_implied and (target is None or kernel.signature == self._signature_for(bound, None, extents)):
-            kernel._extents[shapes] = extents
-        self._latest = None if kernel is self else kernel
+        bound = operands.bind(self.signature, values)
+        target = None if out is None else operands.bind_out(out, self.signature.result.rank)
+        try:
+            result = self._latest[out is not None](target, *bound)
+        except KernelError as error:
+            result = _declined(error)
+        if result is NotImplemented:
+            result = self._call_variant(bound, target)
+        if out is not None or isinstance(result, Tensor):
+            return result if out is None else out
+        arrays = (each for each in values if hasattr(each, "__dlpack__"))
+        return dense.adopt(result, next(arrays, None))
+
+    def _call_variant(self, bound: Sequence[Bound], out: Bound | None) -> Bound:
+        shapes = [each.shape for each in bound]
+        extents = operands.extents_of(self._assignment, shapes, None if out is None else out.shape)
+        kernel = self._for(self._signature_for(bound, out, extents))
+        layout = kernel._result
+        shape = extents[: layout.rank]
+        if any(size % block for size, block in zip(shape, layout.format.block or (), strict=False)):
+            name = self.signature.result.name
+            raise ArgumentError(f"{name} has the shape {shape}, which is not whole blocks of {layout.format}")
+        if out is not None and out.dtype != layout.dtype:
+            raise ArgumentError(f"out must have the result's dtype {layout.dtype}, but has dtype {out.dtype}")
+        result = kernel._compute(bound, out, extents)
         if out is not None:
-            return out
-        arrays = [
-            each
-            for each in values
-            if not is_sparse(each) and not isinstance(each, (*NUMBER_TYPES, list, tuple))
-        ]
-        return result if isinstance(result, Tensor) else dense.adopt(result, arrays[0] if arrays else None)
+            kernel = kernel._others.get(replace(kernel.signature, refills=True), kernel)
+        if not operands.needs_wide_indices(extents):
+            self._latest[out is not None] = kernel._own_call
+        return result
 
     def _signature_for(self, bound: Sequence[Bound], out: Bound | None, extents: Shape) -> Signature:
         signature, result = self.signature, self.signature.result
         described = tuple(
             operands.describe(*pair, signature) for pair in zip(signature.operands, bound, strict=True)
         )
+        if result.name not in signature.stated_index_dtypes:
+            result = replace(result, index_dtype="int32")
         like = out
         if out is None and self._assignment.accumulates:
             like = bound[self._names.index(result.name)]
@@ -207,24 +141,28 @@ class NotationKernel(Kernel):
             result = replace(result, index_dtype="int64")
         return with_operands(signature, described, result, gives_tensor)
 
+    @property
+    def _is_fixed(self) -> bool:
+        return self.is_edited or self.artifact.is_exported
+
     def _for(self, signature: Signature) -> NotationKernel:
         if signature == self.signature:
             return self
-        if self.is_edited:
+        if self._is_fixed:
+            built = "edited source" if self.is_edited else "an export"
+            takes = ", ".join(
+                f"{each.name} as {each.format} {each.dtype}" for each in self.signature.operands
+            )
             raise ArgumentError(
-                f"{self.signature.text} runs edited source, but these operands need another kernel",
-                hint="state their formats and dtypes to tilery.compile, and edit that kernel",
+                f"{self.signature.text} runs {built}, which takes {takes}; these operands need another kernel",
+                hint="state their formats, dtypes and index dtypes to tilery.compile, and start from that kernel",
             )
         if signature not in self._others:
             self._others[signature] = compile_signature(signature, self.artifact.options)
         return self._others[signature]
 
     def _compute(self, bound: Sequence[Bound], out: Bound | None, extents: Shape) -> Bound:
-        arrays = [
-            array
-            for layout, each in zip(self._layouts, bound, strict=True)
-            for array in (layout.of_tensor(each) if isinstance(each, Tensor) else [layout.of_array(each)])
-        ]
+        arrays = [array for pair in zip(self._layouts, bound, strict=True) for array in Layout.arrays(*pair)]
         layout, shape = self._result, extents[: self._result.rank]
         held = out.values if isinstance(out, Tensor) else out
         is_in_place = held is not None and held.flags.c_contiguous and held.flags.aligned
@@ -239,11 +177,7 @@ class NotationKernel(Kernel):
             fresh = out
         else:
             fresh = layout.new_dense(shape) if self.signature.gives_tensor else np.empty(shape, layout.dtype)
-        self._run(
-            *arrays,
-            *(layout.of_tensor(fresh) if isinstance(fresh, Tensor) else [layout.of_array(fresh)]),
-            *extents,
-        )
+        self._run(*arrays, *layout.arrays(fresh), *extents)
         if held is not None and fresh is not out:
             held[...] = fresh.values if isinstance(fresh, Tensor) else fresh
         return fresh
@@ -252,31 +186,24 @@ class NotationKernel(Kernel):
         return Kernel.__call__(self, *arguments)
 
     def _assemble(self, arrays: Sequence[Any], extents: Shape) -> Tensor:
+        result = self.signature.result
         try:
-            return self._result.to_tensor(extents[: self._result.rank], self._run(*arrays, *extents))
+            return self._result.to_tensor(extents[: result.rank], self._run(*arrays, *extents))
         except KernelError as error:
-            result = self.signature.result
-            if (
-                not error.message.endswith(TOO_MANY_ENTRIES)
-                or result.name in self.signature.stated_index_dtypes
-            ):
+            if TOO_MANY_ENTRIES not in error.message or result.name in self.signature.stated_index_dtypes:
                 raise
-        return self._for(replace(self.signature, result=replace(result, index_dtype="int64")))._assemble(
-            arrays, extents
-        )
+        wider = replace(self.signature, result=replace(result, index_dtype="int64"))
+        return self._for(wider)._assemble(arrays, extents)
 
     def _refill(self, arrays: Sequence[Any], out: Tensor, extents: Shape) -> bool:
         """Compute only the values, unless the result has another pattern than `out`."""
-        if out.index_dtype != self.signature.result.index_dtype or self.is_edited:
+        if out.index_dtype != self.signature.result.index_dtype or self._is_fixed:
             return False
-        self._refiller = self._for(replace(self.signature, refills=True))
+        refiller = self._for(replace(self.signature, refills=True))
         try:
-            self._refiller._run(*arrays, *self._result.of_tensor(out), *extents)
+            return refiller._run(*arrays, *self._result.arrays(out), *extents) is None
         except KernelError as error:
-            if OTHER_PATTERN not in error.message:
-                raise
-            return False
-        return True
+            return _declined(error) is None
 
 
 def _take_over(out: Tensor, result: Tensor) -> Tensor:
@@ -287,3 +214,10 @@ def _take_over(out: Tensor, result: Tensor) -> Tensor:
     else:
         out._become(result)
     return out
+
+
+def _declined(error: KernelError) -> Any:
+    """NotImplemented, if `error` only says that another variant must run."""
+    if OTHER_PATTERN not in error.message and TOO_MANY_ENTRIES not in error.message:
+        raise error
+    return NotImplemented

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -22,30 +20,33 @@ class Layout:
         self.is_dense = format.is_dense
         self.is_plain = operand.format == "dense"
         self.part = np.dtype(self.dtype.char.lower()) if self.dtype.kind == "c" else None
-        # Places in `pos + crd`.
-        self._places = [
-            level + side * format.rank
+        self.index_arrays = [
+            (kind, level)
             for level in range(format.rank)
-            for side, is_there in enumerate((format.has_pos(level), format.has_crd(level)))
+            for kind, is_there in (("pos", format.has_pos(level)), ("crd", format.has_crd(level)))
             if is_there
         ]
-        self._pick: Any = operator.itemgetter(*self._places) if self._places else None
 
     def of_array(self, array: Array) -> Array:
         return array if self.part is None else array[..., None].view(self.part)
 
-    def of_tensor(self, tensor: Tensor) -> tuple[Array, ...]:
-        shape, format, pos, crd, values = tensor.levels
-        if self._pick is None:
-            return (self.of_array(values.reshape([shape[mode] for mode in format.order])),)
-        return (*self._pick(pos + crd), values if self.part is None else self.of_array(values))
+    def by_level(self, values: Array, shape: tuple[int, ...]) -> Array:
+        """The values of a dense tensor, with an axis for each level."""
+        return values.reshape([shape[mode] for mode in self.format.order])
+
+    def arrays(self, bound: Tensor | Array) -> list[Array]:
+        if not isinstance(bound, Tensor):
+            return [self.of_array(bound)]
+        values = self.by_level(bound.values, bound.shape) if self.is_dense else bound.values
+        return [*(getattr(bound, kind)[level] for kind, level in self.index_arrays), self.of_array(values)]
 
     def to_tensor(self, shape: tuple[int, ...], arrays: Sequence[Array]) -> Tensor:
-        indices: list[Array | None] = [None] * (2 * self.rank)
-        for place, array in zip(self._places, arrays, strict=False):
-            indices[place] = array
+        pos: list[Array | None] = [None] * self.rank
+        crd = pos.copy()
+        for (kind, level), array in zip(self.index_arrays, arrays, strict=False):
+            (pos if kind == "pos" else crd)[level] = array
         values = arrays[-1] if self.part is None else arrays[-1].reshape(-1).view(self.dtype)
-        return trusted(shape, self.format, tuple(indices[: self.rank]), tuple(indices[self.rank :]), values)
+        return trusted(shape, self.format, tuple(pos), tuple(crd), values)
 
     def new_dense(self, shape: tuple[int, ...]) -> Tensor:
         nothing = (None,) * self.rank

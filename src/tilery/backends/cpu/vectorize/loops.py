@@ -12,6 +12,7 @@ from tilery.backends.cpu.strides import stride
 from tilery.backends.cpu.vectorize.cost import cost, trip_count
 from tilery.backends.cpu.vectorize.dependences import Reduction, find_reductions
 from tilery.backends.cpu.vectorize.expressions import SMALL_STRIDES, NotVectorizable
+from tilery.backends.cpu.vectorize.jam import in_tiers, is_worth_jamming
 from tilery.backends.cpu.vectorize.statements import VectorStatements
 from tilery.backends.cpu.vectorize.transpose import as_transposes
 from tilery.backends.cpu.vectors import broadcast, is_prefetch, variable
@@ -120,7 +121,21 @@ class _Vectorizer(ScopedRewriter):
         rest = replace(
             loop, start=known.simplify(build.call("add", loop.start, build.call("mul", count, lanes)))
         )
+        if self._only_marked and not reductions and is_worth_jamming(main):
+            narrower = lanes > 2 and self._vectorized(rest, lanes // 2, known)
+            return (
+                *self._jammed(main, is_widest=loop.start == _ZERO),
+                *(narrower or self._remainder(rest, lanes, known)),
+            )
         return (*self._accumulating(main, reductions, each.partials), *self._remainder(rest, lanes, known))
+
+    def _jammed(self, main: For, *, is_widest: bool) -> Body:
+        loops = in_tiers(main) if is_widest else (main,)
+        # Together they do the work of `main`.
+        trips = self._trips[main.var]
+        self._trips |= {loop.var: 0 for loop in loops}
+        self._trips[loops[-1].var] = trips if is_widest else 0.5
+        return loops
 
     def _with_named_bounds(self, loop: For, lanes: int, known: Analyzer) -> Body | None:
         """The vector loop and its remainder both use the bounds, which the body might change."""
