@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     )
     from tilery.jit import jit
     from tilery.kernel import IRModule, JITKernel, Kernel, PassConfigKey, compile, par_compile
+    from tilery.kernel.export.loading import load
     from tilery.language.script import from_source
     from tilery.layout import Fragment, Layout
     from tilery.profiler import Profiler, TensorSupplyType
@@ -71,6 +72,7 @@ __all__ = [
     "jit",
     "language",
     "layout",
+    "load",
     "math",
     "next_power_of_2",
     "par_compile",
@@ -91,6 +93,7 @@ _HOMES = {
         "errors": "ArgumentError CompileError FormatError KernelError TargetError TileryError TileryWarning",
         "jit": "jit",
         "kernel": "IRModule JITKernel Kernel PassConfigKey compile par_compile",
+        "kernel.export.loading": "load",
         "language.script": "from_source",
         "layout": "Fragment Layout",
         "math": "cdiv next_power_of_2",

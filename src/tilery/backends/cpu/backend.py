@@ -37,7 +37,7 @@ class CpuBackend:
             prepare_runtime_library()
         from tilery.backends.cpu.pipeline import pipeline
 
-        return pipeline(self._cpu)
+        return pipeline(self._cpu, debug_symbols=self._options.settings.debug_symbols)
 
     def emit(self, plan: Plan, definitions: Sequence[KernelDefinition]) -> Sources:
         from tilery.backends.cpu.device import emit_device

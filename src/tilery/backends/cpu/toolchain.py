@@ -58,7 +58,9 @@ def build_kernel(
     user_flags: Sequence[str],
 ) -> bytes:
     own = [*kernel_flags(compiler, cpu), "-shared"]
-    own += ["-g"] * any(definition.options.debug_symbols for definition in definitions)
+    if any(definition.options.debug_symbols for definition in definitions):
+        # At -O1 functions keep their names and parameters. GCC needs the last flag to form FMAs there.
+        own += ["-g", "-O1", "-fno-omit-frame-pointer", *["-fexpensive-optimizations"] * (compiler.family == "gcc")]
     extra = list(usable_flags(user_flags))
     if sources.edited_file is not None:
         return _build_edited(compiler, sources, definitions, own, extra)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,7 +15,7 @@ from tilery.backends.executor import Sizes, execute
 from tilery.backends.interpreter.launch import run_launch
 from tilery.backends.interpreter.memory import Memory
 from tilery.backends.plan_text import print_plan
-from tilery.errors import KernelError
+from tilery.errors import KernelError, TargetError
 from tilery.ir import Buffer
 from tilery.passes.runner import Pass
 
@@ -42,6 +42,12 @@ class InterpreterBackend:
 
     def load(self, artifact: Artifact) -> Executable:
         return _Interpreted(artifact)
+
+    def package(self, artifact: Artifact) -> NoReturn:
+        raise TargetError(
+            f"{artifact.func.name} is for the interpreter, which makes no library to export",
+            hint='compile it with target="cpu"',
+        )
 
 
 class _Interpreted:

@@ -1,0 +1,1 @@
+"""A kernel as a folder that runs with no compiler, and back."""
