@@ -3,6 +3,7 @@
 Run any number of them, from the folder tests:  python -m support.random_notation FIRST_SEED COUNT [TARGET]
 """
 
+import math
 import sys
 import traceback
 from collections import Counter
@@ -56,6 +57,7 @@ class Operand:
     format: str | None  # None for a plain NumPy array
     index_dtype: str = "int32"
     through_scipy: bool = False
+    is_divisor: bool = False
 
     def made(self):
         if self.format is None:
@@ -81,13 +83,23 @@ class Case:
         names = [leaf.op for leaf in self.value.leaves()] + ["R"] * self.accumulates
         return {name: self.operands[name] for name in names if name != "number"}
 
+    @property
+    def extents(self):
+        tensors = [leaf for leaf in self.value.leaves() if leaf.indices]
+        pairs = [zip(leaf.indices, self.operands[leaf.op].array.shape, strict=True) for leaf in tensors]
+        return {index: extent for each in pairs for index, extent in each}
+
     def __str__(self):
         lines = [f"{self.text}   -> {self.format}"]
         for name, each in self.used.items():
             through = " through SciPy" * each.through_scipy
             kind = f"{each.format} {each.array.dtype} {each.index_dtype}{through}"
-            lines.append(f"  {name}: {kind} {each.array.shape} {each.array.tolist()}")
+            lines.append(f"  {name}: {kind} {each.array.shape} {shown(each.array)}")
         return "\n".join(lines)
+
+
+def shown(array):
+    return array.tolist() if array.size <= 200 else f"{np.count_nonzero(array)} nonzeros"
 
 
 def draw_format(rng, shape):
@@ -118,7 +130,9 @@ def draw_case(seed):
         shape = tuple(extents[index] for index in indices)
         dtype = usual_dtype if rng.random() < 0.9 else rng.choice(DTYPES)
         if is_divisor:
-            operands[name] = Operand(np.asarray(rng.choice([-2, -1, 1, 2, 4], shape), dtype), None)
+            operands[name] = Operand(
+                np.asarray(rng.choice([-2, -1, 1, 2, 4], shape), dtype), None, is_divisor=True
+            )
         else:
             array = random_array(rng, shape, rng.choice([0, 0.1, 0.3, 0.3, 0.6, 0.6, 1]), dtype)
             format = draw_format(rng, shape) if rng.random() < 0.8 else None
@@ -186,7 +200,7 @@ def expected(case):
         elif node.op == "neg":
             value = parts[0] if as_bound else -parts[0]
         elif parts:
-            value = (np.exp if as_bound and node.op == "cos" else FUNCTIONS[node.op])(parts[0])
+            value = 1 + parts[0] if as_bound and node.op == "cos" else FUNCTIONS[node.op](parts[0])
         else:
             array, own = case.operands[node.op].array, "".join(sorted(set(node.indices)))
             array = np.einsum(f"{node.indices}->{own}", np.abs(array) + 0.0 if as_bound else array)
@@ -205,6 +219,47 @@ def expected(case):
     return np.asarray(whole(False)), np.asarray(whole(True))
 
 
+def relative_tolerance(case, largest):
+    """Small whole numbers add exactly, so only a function that rounds, or a large sum, needs any."""
+    types = {operand.array.dtype.char for operand in case.used.values()}
+    has_complex = "2j" in case.text or types & set("FD")
+    if not (
+        "exp" in case.text or "cos" in case.text or ("abs" in case.text and has_complex) or largest > 2**16
+    ):
+        return 0
+    terms = math.prod(extent for index, extent in case.extents.items() if index not in case.result.indices)
+    return np.finfo("f" if types & set("fF") else "d").eps * (50 + terms)
+
+
+def enlarged(case, seed):
+    """The same kernel on operands that are large enough to be cut into chunks, with uneven fibers."""
+    rng = np.random.default_rng([seed, 1])
+    cells, shapes = rng.choice([20_000, 200_000]), [each.array.shape for each in case.used.values()]
+    spaces = [np.maximum(shape, 1) for shape in (tuple(case.extents.values()), *shapes) if shape]
+    factor = max(min(int((cells / space.prod()) ** (1 / len(space))) for space in spaces), 1)
+
+    def grown(operand):
+        shape = tuple(extent * factor for extent in operand.array.shape)
+        if operand.is_divisor:
+            return replace(operand, array=np.asarray(rng.choice([-2, 1, 4], shape), operand.array.dtype))
+        density = rng.choice([0.003, 0.05, 0.5, 1])
+        if shape and rng.random() < 0.5:
+            density = density * 4 * rng.random(shape[:1] + (1,) * (len(shape) - 1)) ** 4
+        return replace(operand, array=random_array(rng, shape, density, operand.array.dtype))
+
+    larger = replace(case, operands={name: grown(operand) for name, operand in case.used.items()})
+    # Where an int32 part wraps inside a wider whole, the order of the operations would show.
+    types = {operand.array.dtype.name for operand in case.used.values()} | {expected(case)[0].dtype.name}
+    limit = 2**31 if "int32" in types and len(types) > 1 else 1e30
+    with np.errstate(all="ignore"):
+        return larger if expected(larger)[1].max(initial=0) < limit else case
+
+
+def cases_of(seed, target):
+    case = draw_case(seed)
+    return [case] if target == "interpreter" else [case, enlarged(case, seed)]
+
+
 def check(case, target):
     want, bound = expected(case)
     operands = {name: operand.made() for name, operand in case.used.items()}
@@ -218,13 +273,8 @@ def check(case, target):
         f"{got.dtype} {got.shape}, not {want.dtype} {want.shape}"
     )
 
-    # Small whole numbers add exactly, so only a rounding function or a large sum needs any tolerance.
-    is_single = any(operand.array.dtype.char in "fF" for operand in case.used.values())
-    has_complex = "2j" in case.text or any(each.array.dtype.kind == "c" for each in case.used.values())
-    rounds = "exp" in case.text or "cos" in case.text or ("abs" in case.text and has_complex)
-    is_exact = want.dtype.kind == "i" or not (rounds or bound.max(initial=0) > 2**16)
-    tolerance = 0 if is_exact else (1e-5 if is_single else 1e-13) * bound
-    assert np.all(np.abs(got - want) <= tolerance), f"got {got.tolist()}\nnot {want.tolist()}"
+    tolerance = relative_tolerance(case, bound.max(initial=0)) * bound if want.dtype.kind != "i" else 0
+    assert np.all(np.abs(got - want) <= tolerance), f"got {shown(got)}\nnot {shown(want)}"
     for name, operand in operands.items():
         if name != "R":
             np.testing.assert_array_equal(sparse.asarray(operand).to_dense(), case.operands[name].array)
@@ -271,9 +321,9 @@ def main(first, count, target="cpu"):
     seeds = range(int(first), int(first) + int(count))
     failures = 0
     for seed in seeds:
-        if _fails(draw_case(seed), target):
+        if failing := [case for case in cases_of(seed, target) if _fails(case, target)]:
             failures += 1
-            case = shrink(draw_case(seed), target)
+            case = shrink(failing[0], target)
             print(f"seed {seed}: {case}")
             try:
                 check(case, target)
