@@ -34,6 +34,8 @@ _ALIASES = {
     "int": "int32",
     "short": "int16",
     "long": "int64",
+    "uint": "uint32",
+    "ulong": "uint64",
 }
 _instances: dict[str, DType] = {}
 
@@ -88,6 +90,8 @@ class DType(str):
     @property
     def bytes(self) -> int:
         return self.bits * self.lanes // 8
+
+    itemsize = bytes
 
     @property
     def is_float(self) -> bool:

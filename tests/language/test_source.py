@@ -131,6 +131,15 @@ def test_code_whose_text_is_gone_is_never_silently_replaced(tmp_path):
         second.program()
 
 
+def test_exec_finds_the_very_text_that_it_ran():
+    def define(value):
+        decoy, text, namespace = FACTORY.format(0), FACTORY.format(value), {}
+        exec(text, namespace)
+        return namespace["program"](), decoy
+
+    assert [define(value)[0].body[0].value.value for value in (1, 2)] == [1, 2]
+
+
 def test_exec_without_a_file_says_what_to_do():
     namespace = {}
     exec(FACTORY.format(1), namespace)

@@ -233,3 +233,98 @@ def test_a_run_time_assertion_reports_its_line_and_leaves_the_kernel_usable():
     a = np.zeros(8, np.int32)
     checked(a)
     assert (a == 1).all()
+
+
+def test_membership_of_a_run_time_value_is_tested_at_run_time():
+    @tilery.jit
+    def members(A: T.Tensor(9, T.int32), n: T.int32):
+        Out = T.empty((9, 6), T.bool)
+        with T.Kernel(1):
+            for i in T.Parallel(9):
+                Out[i, 0] = A[i] in {1, 3}
+                Out[i, 1] = A[i] not in (0, n)
+                Out[i, 2] = A[i] in range(4, -4, -3)
+                Out[i, 3] = A[i] in range(n)
+                Out[i, 4] = 2 in [A[i], -A[i]]
+                Out[i, 5] = A[i] in range(0)
+        return Out
+
+    expected = [
+        [a in {1, 3}, a not in (0, 2), a in range(4, -4, -3), a in range(2), 2 in [a, -a], False]
+        for a in range(-4, 5)
+    ]
+    assert members(ints(*range(-4, 5)), 2).tolist() == expected
+
+
+def test_python_objects_may_be_rewritten_by_each_loop_that_uses_them():
+    @tilery.jit
+    def corners(A: T.Tensor((3, 3), T.int32)):
+        with T.Kernel(1, threads=1):
+            at, state = [0, 0], {"step": 2, "total": T.alloc_var(T.int32)}
+            for i in range(3):
+                at[0] = i
+                A[at[0], at[1]] = 1
+                state["total"] += state["step"]
+            at[0] = 2
+            at[1] += 2
+            A[at[0], at[1]] = state["total"]
+
+    a = np.zeros((3, 3), np.int32)
+    corners(a)
+    assert a.tolist() == [[1, 0, 0], [1, 0, 0], [1, 0, 6]]
+
+
+def test_a_counter_in_a_python_list_warns_that_no_loop_carries_it():
+    @tilery.jit
+    def count(A: T.Tensor(3, T.int32)):
+        with T.Kernel(1, threads=1):
+            counter = [0]
+            for i in range(3):
+                counter[0] += 1
+                A[i] = counter[0]
+
+    with pytest.warns(tilery.TileryWarning, match="item 0 of a Python list.*T.alloc_var"):
+        count(ints(0, 0, 0))
+
+
+def test_a_deleted_variable_frees_its_name():
+    @tilery.jit
+    def reuse(A: T.Tensor(1, T.float32)):
+        with T.Kernel(1, threads=1):
+            v = T.alloc_var(T.int32)
+            del v
+            v = 2.5
+            A[0] = v
+
+    a = np.zeros(1, np.float32)
+    reuse(a)
+    assert a[0] == 2.5
+
+
+def test_break_leaves_the_last_axis_of_a_grid():
+    @tilery.jit
+    def triangle(A: T.Tensor((3, 3), T.int32)):
+        with T.Kernel(1, threads=1):
+            for i, j in T.grid(3, 3):
+                if j > i:
+                    break
+                A[i, j] = 1
+
+    a = np.zeros((3, 3), np.int32)
+    with pytest.warns(tilery.TileryWarning, match="only the last axis"):
+        triangle(a)
+    assert_same(a, np.tri(3, dtype=np.int32))
+
+
+def test_rounding_modes_and_the_keywords_of_clamp():
+    @tilery.jit
+    def rounded(A: T.Tensor(7, T.float32)):
+        Out = T.empty((2, 7), T.float32)
+        with T.Kernel(1):
+            for i in T.Parallel(7):
+                Out[0, i] = T.round(A[i], "ties-away-from-zero")
+                Out[1, i] = T.clamp(T.round(A[i]), min_val=-1, max_val=2)
+        return Out
+
+    a = np.array([0.5, -0.5, 2.5, -2.5, 0.49999997, 2**23 + 1, np.inf], np.float32)
+    assert rounded(a).tolist() == [[1, -1, 3, -3, 0, 2**23 + 1, np.inf], [0, 0, 2, -1, 0, 2, 2]]

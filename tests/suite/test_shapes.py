@@ -187,3 +187,46 @@ def test_every_run_gives_the_same_bits(rng):
 
     a = normal(rng, (64, 300))
     assert len({row_sums(a).tobytes() for _ in range(5)}) == 1
+
+
+def test_dynamic_shapes_compare_equal_to_themselves():
+    @tilery.jit
+    def same(A, B):
+        n = T.dynamic("n")
+        A: T.Tensor((n, n + 1), T.int32)
+        B: T.Tensor((n, n + 1), T.int32)
+        assert A.shape == B.shape == (n, n + 1)
+        with T.Kernel(1):
+            T.copy(A, B)
+
+    b = np.zeros((1, 2), np.int32)
+    same(b + 3, b)
+    assert b.tolist() == [[3, 3]]
+
+
+def test_the_extent_of_a_grid_is_read_once():
+    @tilery.jit
+    def count(A: T.Tensor(2, T.int32)):
+        with T.Kernel(A[0], threads=1):
+            A[0] = 9
+            A[1] = T.get_block_extent()
+
+    a = np.array([1, 0], np.int32)
+    count(a)
+    assert a.tolist() == [9, 1]
+
+
+def test_only_a_tensor_that_is_never_touched_may_be_none():
+    @tilery.jit
+    def shifted(Bias, X, has_bias):
+        n = T.dynamic("n")
+        Bias: T.Tensor((n, 1), T.int32)
+        X: T.Tensor((n,), T.int32)
+        with T.Kernel(n, threads=1) as i:
+            X[i] += Bias[i, 0] if has_bias else 1
+
+    x = np.zeros(3, np.int32)
+    shifted(None, x, False)
+    assert x.tolist() == [1, 1, 1]
+    with pytest.raises(tilery.ArgumentError, match=r"Bias must be .* but is None"):
+        shifted(None, x, True)

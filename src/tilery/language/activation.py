@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
-from typing import Any, NamedTuple, NoReturn
+from collections.abc import Callable, Hashable
+from typing import Any, NoReturn
 
 from tilery import dtypes, ir
 from tilery.ir import build
 from tilery.language import control, functions, loops
 from tilery.language.buffers import Array, Slice, Variable
 from tilery.language.control import run_time_condition
-from tilery.language.diagnostics import here, mistake, unsupported
+from tilery.language.diagnostics import Traced, here, mistake, unsupported
 from tilery.language.launch import HardwareIndex, Launcher
-from tilery.language.names import Names, Unreadable
-from tilery.language.overloads import OVERLOADS
+from tilery.language.names import Names, Unreadable, is_same
+from tilery.language.overloads import OVERLOADS, contains
+from tilery.language.python_state import MISSING, Change, Place
 from tilery.language.rewriter import Pattern
 from tilery.language.scalars import Alias, Scalar, Symbol, is_run_time
 from tilery.language.tracer import Kind, Tracer
@@ -29,25 +30,6 @@ class _Keys:
         return key
 
 
-class _Place(NamedTuple):
-    """An item or an attribute that is being assigned."""
-
-    owner: Any
-    key: Any
-    is_attribute: bool
-
-    def get(self) -> Any:
-        return getattr(self.owner, self.key) if self.is_attribute else self.owner[self.key]
-
-    def held(self) -> Any:
-        """What an attribute, a list or a dict holds there, if anything."""
-        if self.is_attribute:
-            return getattr(self.owner, self.key, None)
-        if isinstance(self.owner, dict):
-            return self.owner.get(self.key)
-        return self.get() if isinstance(self.owner, list) else None
-
-
 class Activation:
     keys = _Keys()
     overload = staticmethod(lambda function: OVERLOADS.get(id(function), function))
@@ -58,18 +40,25 @@ class Activation:
         self._declare = declare
         self._depth = len(tracer.blocks)
         self._assignment_began = 0
+        self._read_at: dict[Hashable, int] = {}
 
     # Names
 
     def read(self, name: str, value: Any) -> Any:
         if isinstance(value, Unreadable):
             value.refuse()
+        change = self._tracer.changes.get(name)
+        if change is not None and change.owner is value:
+            self._check_current(name)
         self._names.note_read(name, value)
         return value.place.load() if isinstance(value, Variable) else value
 
     def name(self, name: str, value: Any) -> Any:
         """Give `value` a name, and do nothing else."""
         return self._names.set(name, value)
+
+    def forget(self, name: str) -> None:
+        self._names.bindings.pop(name, None)
 
     def is_stale(self, name: str) -> bool:
         return name in self._names.corrections
@@ -101,6 +90,9 @@ class Activation:
         value = self.evaluated(name, value)
         if value is not held:
             self._names.warn_if_carried(name)
+        self._tracer.changes.pop(name, None)
+        if nonlocal_value:
+            self._note_change(name, name, value, held, value)
         return self.name(name, value)
 
     def _is_new_variable(self, value: object) -> bool:
@@ -126,20 +118,46 @@ class Activation:
         origin = value.origin if value.origin and value.origin.indices else None
         return Scalar(self._tracer.bind(name, value.expr), origin)
 
-    def item(self, owner: Any, key: Any) -> _Place:
-        return _Place(owner, key, is_attribute=False)
+    def item(self, owner: Any, key: Any) -> Place:
+        return Place(owner, key, is_attribute=False)
 
-    def attribute(self, owner: Any, name: str) -> _Place:
-        return _Place(owner, name, is_attribute=True)
+    def attribute(self, owner: Any, name: str) -> Place:
+        return Place(owner, name, is_attribute=True)
 
-    def store(self, place: _Place, value: Any) -> None:
+    def store(self, place: Place, value: Any) -> None:
         if isinstance(place.owner, Array | Slice | Scalar) and not place.is_attribute:
             place.owner[place.key] = value
-        elif not self._stores_into(place.held(), value):
-            if place.is_attribute:
-                setattr(place.owner, place.key, self.evaluated(place.key, value))
-            else:
-                place.owner[place.key] = self.evaluated("item", value)
+            return
+        held = place.held()
+        if self._stores_into(held, value):
+            return
+        value = self.evaluated(place.key if place.is_attribute else "item", value)
+        place.set(value)
+        identity = place.identity()
+        read_at, earlier = self._read_at.get(identity, 0), self._tracer.changes.get(identity)
+        is_set_afresh = earlier is not None and earlier.body in self._tracer.blocks
+        if not is_set_afresh and not is_same(held, value):
+            self._names.warn_if_carried_in(place.owner, place.describe(), read_at)
+        self._note_change(identity, place.describe(), place.owner, held, value)
+
+    def fetch(self, place: Place) -> Any:
+        if not isinstance(place.owner, Traced):
+            identity = place.identity()
+            self._check_current(identity)
+            self._read_at[identity] = self._tracer.tick()
+        return place.get()
+
+    def _note_change(self, key: Hashable, what: str, owner: Any, old: Any, new: Any) -> None:
+        earlier = self._tracer.changes.pop(key, None)
+        body = self._tracer.innermost(Kind.BRANCH, Kind.LOOP, Kind.PARALLEL)
+        if body is not None and old is not MISSING and (earlier or not is_same(old, new)):
+            construct = "branch" if body.kind is Kind.BRANCH else "loop"
+            self._tracer.changes[key] = Change(what, construct, body, owner, here())
+
+    def _check_current(self, key: Hashable) -> None:
+        change = self._tracer.changes.get(key)
+        if change is not None and change.body not in self._tracer.blocks:
+            raise change.refusal()
 
     def combine(self, in_place_operator: str, old: Any, value: Any) -> Any:
         return getattr(operator, in_place_operator)(old, value)
@@ -160,7 +178,18 @@ class Activation:
         return functions.Or(left, self._conditionally(right)) if is_run_time(left) else left or right()
 
     def negate(self, value: Any) -> Any:
-        return functions.Not(value) if is_run_time(value) else not value
+        return functions.Not(value) if run_time_condition(value) is not None else not value
+
+    def is_in(self, value: Any, collection: Any) -> Any:
+        return contains(collection, value)
+
+    def is_identical(self, left: Any, right: Any) -> bool:
+        if any(is_run_time(a) and isinstance(b, bool) for a, b in ((left, right), (right, left))):
+            raise mistake(
+                "`is` compares Python objects, so a run-time value is never True or False",
+                "test the value itself, or compare it with ==",
+            )
+        return left is right
 
     def chain(self, left: Any, *links: tuple[Callable[[Any, Any], Any], _Deferred]) -> Any:
         (compare, deferred), *others = links
@@ -169,7 +198,7 @@ class Activation:
         return self.both(result, lambda: self.chain(right, *others)) if others else result
 
     def choose(self, condition: Any, if_true: _Deferred, if_false: _Deferred) -> Any:
-        if not is_run_time(condition):
+        if run_time_condition(condition) is None:
             return if_true() if condition else if_false()
         return functions.if_then_else(condition, self._conditionally(if_true), self._conditionally(if_false))
 

@@ -66,6 +66,13 @@ class _Tile(Traced):
     __floordiv__ = __rfloordiv__ = __mod__ = __pow__ = __matmul__ = __neg__ = __abs__ = __invert__ = _refuse
     __and__ = __or__ = __xor__ = __lshift__ = __rshift__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse
 
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, Scalar) or as_number(other) is not None:
+            self._refuse()
+        return self is other
+
+    __hash__ = object.__hash__
+
     def __iter__(self) -> Iterator[NoReturn]:
         raise mistake(f"{self.describe()} cannot be iterated", "loop over its indices with T.serial")
 

@@ -9,6 +9,7 @@ from tilery import ir
 from tilery.errors import CompileError
 from tilery.ir import Body, Expr, build
 from tilery.language import loops, promotion
+from tilery.language.buffers import Array, Slice
 from tilery.language.diagnostics import describe, here, mistake
 from tilery.language.names import Bindings, Names
 from tilery.language.rewriter import Pattern
@@ -18,6 +19,12 @@ from tilery.language.tracer import Block, Kind, Tracer
 
 def run_time_condition(value: object) -> Expr | None:
     """None for a condition that Python can decide."""
+    # Any other buffer may be an optional argument that is tested for being there.
+    if isinstance(value, Slice) or (isinstance(value, Array) and not build.whole(value.buffer).axes):
+        raise mistake(
+            f"{describe(value)} is not a condition",
+            "test an element, as in `if flag[0]:`; to see whether a buffer was given, write `is not None`",
+        )
     return promotion.truth(value.expr) if isinstance(value, Scalar) and is_run_time(value) else None
 
 

@@ -57,9 +57,20 @@ exp, exp2, exp10, log, log2, log10 = map(_unary, ("exp", "exp2", "exp10", "log",
 log1p, sqrt, rsqrt, erf, sigmoid = map(_unary, ("log1p", "sqrt", "rsqrt", "erf", "sigmoid"))
 sin, cos, tan, asin, acos, atan = map(_unary, ("sin", "cos", "tan", "asin", "acos", "atan"))
 sinh, cosh, tanh, floor, ceil, trunc = map(_unary, ("sinh", "cosh", "tanh", "floor", "ceil", "trunc"))
-isnan, isinf, isfinite, round_ = map(_unary, ("isnan", "isinf", "isfinite", "round"))
+isnan, isinf, isfinite = map(_unary, ("isnan", "isinf", "isfinite"))
 nearbyint = _unary("nearbyint", "round")
 atan2, fmod, copysign = map(_binary, ("atan2", "fmod", "copysign"))
+
+
+@builtin
+def round_(x: object, rounding_mode: object = "ties-to-even") -> Any:
+    if rounding_mode not in ("ties-to-even", "ties-away-from-zero", None):
+        raise mistake(f"{rounding_mode!r} is not a rounding mode", "use ties-to-even or ties-away-from-zero")
+    even = nearbyint(x)
+    if rounding_mode != "ties-away-from-zero" or not even.dtype.is_float:
+        return even
+    whole, one = trunc(x), even.dtype(1)
+    return if_then_else(abs(x - whole) >= 0.5, whole + copysign(one, x), whole)
 
 
 @builtin
@@ -143,8 +154,13 @@ def min_(a: object, b: object, *others: object) -> Any:
 
 
 @builtin
-def clamp(x: object, lo: object, hi: object) -> Any:
-    return min_(max_(x, lo), hi)
+def clamp(
+    x: object, lo: object = None, hi: object = None, *, min_val: object = None, max_val: object = None
+) -> Any:
+    """`min_val` and `max_val` are other names for `lo` and `hi`."""
+    if (lo is None) == (min_val is None) or (hi is None) == (max_val is None):
+        raise mistake("T.clamp takes one lower and one upper bound", "write T.clamp(x, lo, hi)")
+    return min_(max_(x, min_val if lo is None else lo), max_val if hi is None else hi)
 
 
 # Logic

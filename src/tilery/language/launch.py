@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from tilery import dtypes, ir
+from tilery.ir.effects import memory_read
 from tilery.language import loops, promotion
 from tilery.language.diagnostics import Traced, builtin, describe, here, mistake, unsupported
 from tilery.language.rewriter import Pattern
@@ -42,7 +43,11 @@ class Launcher(Traced):
         if tracer.innermost(Kind.PARALLEL):
             raise mistake("T.Kernel cannot be inside T.Parallel", "add the loop's extent to the grid")
         names = loops.index_names(self._pattern, len(self._grid), "T.Kernel")
-        grid = tuple(extent.expr for extent in self._grid)
+        # `get_block_extent` must not load an extent again, since the kernel may have changed it.
+        grid = tuple(
+            tracer.bind("blocks", extent.expr) if memory_read(extent.expr) else extent.expr
+            for extent in self._grid
+        )
         blocks = tuple(loops.index_var(tracer, *each) for each in zip(names, grid, strict=True))
         threads = tuple(
             loops.index_var(tracer, name, promotion.typed(count))

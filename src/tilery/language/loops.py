@@ -125,10 +125,8 @@ class Grid(Loop):
         for var, stop, block in reversed(loops):
             body = tracer.close(block)
             if self.rank > 1 and (jump := _own_break(body)):
-                raise mistake(
-                    "`break` is ambiguous in a T.grid of several axes",
-                    "write nested T.serial loops, so that it is clear which one it leaves",
-                    jump.span,
+                tracer.warnings[jump.span] = (
+                    "`break` leaves only the last axis of a T.grid; nested T.serial loops say so more clearly"
                 )
             tracer.emit_compound(ir.For(var, build.const(0, var.dtype), stop, body, span=block.span))
 

@@ -26,6 +26,7 @@ class Unreadable(Traced):
     # A nested undecorated function reads the variable directly.
     describe = __bool__ = __index__ = __float__ = __getitem__ = __call__ = __neg__ = refuse
     __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __floordiv__ = __eq__ = refuse
+    __lt__ = __le__ = __gt__ = __ge__ = __mod__ = __truediv__ = __rtruediv__ = __rfloordiv__ = refuse
     __hash__ = object.__hash__
 
 
@@ -41,7 +42,7 @@ class Binding:
 Bindings = dict[str, Binding]
 
 
-def _is_same(a: object, b: object) -> bool:
+def is_same(a: object, b: object) -> bool:
     if isinstance(a, Scalar) and isinstance(b, Scalar) and not is_run_time(a) and not is_run_time(b):
         return a.expr == b.expr
     return a is b or (type(a) is type(b) and isinstance(a, int | float | str) and repr(a) == repr(b))
@@ -66,16 +67,26 @@ class Names:
     def set(self, name: str, value: Any) -> Any:
         self.corrections.pop(name, None)
         old = self.bindings.get(name)
-        if old is None or not _is_same(old.value, value):
+        if old is None or not is_same(old.value, value):
             self.bindings[name] = Binding(value, here(), self._tracer.tick(), old is None)
         return self.bindings[name].value
 
     def warn_if_carried(self, name: str) -> None:
         """Call this before assigning: Python would carry the value to the next iteration, and we do not."""
-        old, loop = self.bindings.get(name), self._tracer.innermost(Kind.LOOP, Kind.PARALLEL)
-        if old is not None and loop is not None and old.bound_at < loop.opened_at < old.read_at:
+        if old := self.bindings.get(name):
+            self._warn_if_carried(name, old.bound_at, old.read_at)
+
+    def warn_if_carried_in(self, owner: object, what: str, read_at: int) -> None:
+        """The same for a part of `owner`, if a name shows that the object is older than the loop."""
+        for binding in self.bindings.values():
+            if binding.value is owner:
+                self._warn_if_carried(what, binding.bound_at, read_at)
+
+    def _warn_if_carried(self, what: str, bound_at: int, read_at: int) -> None:
+        loop = self._tracer.innermost(Kind.LOOP, Kind.PARALLEL)
+        if loop is not None and bound_at < loop.opened_at < read_at:
             self._tracer.warnings[here()] = (
-                f"{name} is assigned in a run-time loop, but every iteration starts from its value before "
+                f"{what} is assigned in a run-time loop, but every iteration starts from its value before "
                 "the loop; to carry it, make it a T.alloc_var"
             )
 
@@ -103,7 +114,7 @@ class Names:
                 continue
             candidates = [binding for binding in (ours, theirs) if binding is not None]
             latest = max(candidates, key=lambda binding: binding.bound_at)
-            is_settled = all(each.is_first and _is_same(each.value, latest.value) for each in candidates)
+            is_settled = all(each.is_first and is_same(each.value, latest.value) for each in candidates)
             if not is_settled or (is_run_time(latest.value) and not isinstance(latest.value, Variable)):
                 if not isinstance(latest.value, Unreadable):
                     latest = Binding(_expired(name, latest, construct), latest.span, latest.bound_at, False)

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, KeysView, ValuesView
+from numbers import Real
 from typing import Any
 
 from tilery import dtypes
 from tilery.dtypes import DType
 from tilery.language import functions, loops
-from tilery.language.scalars import Scalar, is_run_time
+from tilery.language.scalars import Scalar, as_int, is_run_time
 
 
 def _range(*bounds: Any) -> range | loops.Loop:
@@ -52,6 +53,24 @@ def _quantifier(decisive: bool, traced: Callable[..., Any]) -> Callable[..., Any
     return quantifier
 
 
+def contains(collection: Any, value: Any) -> Any:
+    """`value in collection`."""
+    is_listed = isinstance(collection, tuple | list | set | frozenset | dict | KeysView | ValuesView)
+    if isinstance(collection, loops.Serial) and as_int(collection.step) == 1:
+        return functions.And(collection.start <= value, value < collection.stop)
+    if is_run_time(value) and isinstance(collection, range) and value.dtype.is_integer:
+        ascending = collection if collection.step > 0 else collection[::-1]
+        within = functions.And(value >= ascending.start, value < ascending.stop)
+        return functions.And(within, value % ascending.step == ascending.start % ascending.step)
+    if is_listed and (
+        is_run_time(value) or (isinstance(value, Scalar | Real) and any(map(is_run_time, collection)))
+    ):
+        return _any(each is value or each == value for each in collection)
+    return value in collection
+
+
+_any = _quantifier(True, functions.Or)
+
 # By the identity of the built-in, since a user's own `max` need not even be hashable.
 OVERLOADS: dict[int, Callable[..., Any]] = {
     id(range): _range,
@@ -60,6 +79,6 @@ OVERLOADS: dict[int, Callable[..., Any]] = {
     id(int): _conversion(int, dtypes.int32),
     id(float): _conversion(float, dtypes.float32),
     id(bool): _conversion(bool, dtypes.bool_),
-    id(any): _quantifier(True, functions.Or),
+    id(any): _any,
     id(all): _quantifier(False, functions.And),
 }

@@ -136,6 +136,14 @@ def _pattern(target: ast.expr | None) -> Pattern:
     return target.id if isinstance(target, ast.Name) else ""
 
 
+def _compared(left: ast.expr, op: ast.cmpop, right: ast.expr) -> ast.expr:
+    """Python lets no operand give `in` or `is` a run-time result."""
+    if not isinstance(op, ast.In | ast.NotIn | ast.Is | ast.IsNot):
+        return ast.Compare(left, [op], [right])
+    test = _hook("is_in" if isinstance(op, ast.In | ast.NotIn) else "is_identical", left, right)
+    return _hook("negate", test) if isinstance(op, ast.NotIn | ast.IsNot) else test
+
+
 def _assigns_a_name(parts: Iterable[ast.expr]) -> bool:
     """Such an expression cannot move into a lambda, so it stays plain Python."""
     return any(isinstance(node, ast.NamedExpr) for part in parts for node in ast.walk(part))
@@ -191,6 +199,13 @@ class _Rewriter(ast.NodeTransformer):
             return _hook("read", node.id, node)
         return node
 
+    def visit_Subscript(self, node: ast.Subscript | ast.Attribute) -> ast.AST:
+        return (
+            _hook("fetch", self.place(node)) if isinstance(node.ctx, ast.Load) else self.generic_visit(node)
+        )
+
+    visit_Attribute = visit_Subscript
+
     def visit_Call(self, node: ast.Call) -> ast.expr:
         is_overloaded = isinstance(node.func, ast.Name) and node.func.id in OVERLOADED
         self.generic_visit(node)
@@ -218,11 +233,13 @@ class _Rewriter(ast.NodeTransformer):
         return _hook("choose", self.expr(node.test), *arms)
 
     def visit_Compare(self, node: ast.Compare) -> ast.AST:
-        if len(node.ops) == 1 or _assigns_a_name(node.comparators):
+        if len(node.ops) == 1:
+            return _compared(self.expr(node.left), node.ops[0], self.expr(node.comparators[0]))
+        if _assigns_a_name(node.comparators):
             return self.generic_visit(node)
         links: list[ast.expr] = []
         for op, right in zip(node.ops, node.comparators, strict=True):
-            test = _deferred(ast.Compare(_load("a"), [op], [_load("b")]), "a", "b")
+            test = _deferred(_compared(_load("a"), op, _load("b")), "a", "b")
             links.append(ast.Tuple([test, _deferred(self.expr(right))], ast.Load()))
         return _hook("chain", self.expr(node.left), *links)
 
@@ -296,8 +313,15 @@ class _Rewriter(ast.NodeTransformer):
             combined = _hook("combine", operator, _hook("read", name, _load(name)), value)
             return [_set(name, self.assigned(name, combined))]
         place = self.temporary()
-        combined = _hook("combine", operator, _method(place, "get"), value)
+        combined = _hook("combine", operator, _hook("fetch", _load(place)), value)
         return [_set(place, self.place(node.target)), ast.Expr(_hook("store", _load(place), combined))]
+
+    def visit_Delete(self, node: ast.Delete) -> list[ast.stmt]:
+        names = [
+            each.id for each in ast.walk(node) if isinstance(each, ast.Name) and type(each.ctx) is ast.Del
+        ]
+        self.generic_visit(node)
+        return [node, *(ast.Expr(_hook("forget", name)) for name in names)]
 
     # Control flow
 

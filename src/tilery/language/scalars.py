@@ -11,11 +11,11 @@ import numpy as np
 from tilery import dtypes
 from tilery.dtypes import DType
 from tilery.errors import CompileError, Span
-from tilery.ir import BufferLoad, Const, Expr, Scope, Var, build
+from tilery.ir import BufferLoad, Call, Const, Expr, Scope, Var, build
 from tilery.ir.build import Operand
 from tilery.language import promotion
 from tilery.language.diagnostics import Traced, describe, here, mistake, unsupported
-from tilery.language.tracer import Moment, active
+from tilery.language.tracer import Moment, active, is_dynamic_size
 
 if TYPE_CHECKING:
     from tilery.language.buffers import Point
@@ -101,7 +101,20 @@ class Scalar(Traced):
     __lt__, __le__, __gt__, __ge__ = (_operators(op)[0] for op in ("lt", "le", "gt", "ge"))
     __eq__ = _equality("eq")
     __ne__ = _equality("ne")
-    __hash__ = object.__hash__
+
+    def __hash__(self) -> int:
+        is_size = isinstance(self._expr, Var) and is_dynamic_size(self._expr)
+        if self.constant is None and active.get() is not None and not is_size:
+            raise mistake(
+                f"{self.describe()} cannot be a key of a Python dict or set, which is searched while tracing",
+                "choose with `if` or T.if_then_else, or keep the table in a buffer",
+            )
+        return object.__hash__(self)
+
+    def __format__(self, specification: str) -> str:
+        return (
+            repr(self) if self.constant is None or not specification else format(self.constant, specification)
+        )
 
     def __pow__(self, exponent: object) -> Scalar:
         return _power(self.expr, operand(exponent))
@@ -136,6 +149,10 @@ class Scalar(Traced):
         return self.constant
 
     def __bool__(self) -> bool:
+        match self._expr:
+            # Python asks this of each size in `A.shape == B.shape`.
+            case Call("eq" | "ne" as op, (a, b)) if a == b and a.dtype.is_integer:
+                return op == "eq"
         hint = (
             "in an undecorated function `if`, `and`, `or`, `min` and `max` are plain Python: "
             "decorate it with @T.macro, or use T.if_then_else, &, |, T.min and T.max"

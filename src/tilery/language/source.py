@@ -5,11 +5,14 @@ import __future__
 
 import ast
 import inspect
+import itertools
 import linecache
 import os
 import sys
+import textwrap
 import threading
 import time
+import traceback
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -28,6 +31,8 @@ POSTPONED = __future__.annotations.compiler_flag
 _STARTED = time.time()
 # The texts that each edited file has had, so that old code still finds its own source.
 _earlier_texts: dict[str, list[str]] = {}
+# Where a namespace keeps the texts that were executed in it.
+_EXECUTED = "__tilery_sources__"
 # Neither `catch_warnings` nor, in Python 3.11, `ast.parse` may run on two threads at once.
 _parsing = threading.RLock()
 # The code of the running factory, and what its own definition could see.
@@ -67,8 +72,8 @@ def definition_of(function: FunctionType) -> Definition:
             f"the source of {code.co_name} cannot be found, and a kernel is traced from its source",
             f"{code.co_filename} has changed since it was imported: reload it"
             if os.path.isfile(code.co_filename)
-            else "define it in a file or a notebook cell, not by exec or at the plain prompt; "
-            "for a script that is held in a string, use tilery.from_source(text)",
+            else "define it in a file or a notebook cell, not at the plain prompt; "
+            "give exec a string that a variable holds, or use tilery.from_source(text)",
             span_of(code),
         )
     return found
@@ -78,7 +83,26 @@ def find_definition(function: FunctionType) -> Definition | None:
     code = function.__code__
     linecache.lazycache(code.co_filename, function.__globals__)
     # pytest rewrites the bytecode of a test file, which then matches no text.
-    return _find(id(code), code, "@pytest_ar" not in function.__globals__)
+    found = _find(id(code), code, "@pytest_ar" not in function.__globals__)
+    return found or _find_executed(code, function.__globals__)
+
+
+def _find_executed(code: CodeType, namespace: dict[str, Any]) -> Definition | None:
+    """`exec` keeps no source, but its caller mostly still holds the string, which compiles to this code."""
+    header = f"def {code.co_name}"
+    for held in itertools.chain(namespace.get(_EXECUTED, ()), _values_on_the_stack()):
+        if type(held) is str and header in held:
+            for text in (held, textwrap.dedent(held)):
+                if code in _compiled(text, code.co_flags & POSTPONED):
+                    # A factory defines its kernel later, when the caller may be gone.
+                    namespace.setdefault(_EXECUTED, set()).add(text)
+                    return _definitions(text).get((code.co_name, code.co_firstlineno))
+    return None
+
+
+def _values_on_the_stack() -> Iterator[object]:
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        yield from (*frame.f_code.co_consts, *frame.f_locals.values(), *frame.f_globals.values())
 
 
 @lru_cache(maxsize=1024)

@@ -7,7 +7,7 @@ statement. So each value remembers its `Moment`, and one that a store has overta
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -20,6 +20,7 @@ from tilery.ir.effects import own_accesses
 from tilery.ir.traversal import defined_vars, walk
 from tilery.language.diagnostics import here, mistake
 from tilery.language.index_facts import IndexFacts
+from tilery.language.python_state import Change
 
 
 class NotTracingError(CompileError):
@@ -90,6 +91,8 @@ class Tracer:
         self.sizes_used: dict[Var, Span | None] = {}
         # Given only if the trace succeeds, since an error says the same better.
         self.warnings: dict[Span | None, str] = {}
+        # By the identity of a `Place`, or by a nonlocal name.
+        self.changes: dict[Hashable, Change] = {}
         self.outputs: list[Buffer] = []
         # The enclosing T.Kernel, without its body.
         self.launch: ir.Launch | None = None
