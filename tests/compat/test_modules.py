@@ -21,8 +21,9 @@ NAMES = {
     "requires_package",
     ".utils.tensor": "TensorSupplyType get_tensor_supply torch_assert_close",
     ".language.fp8": "determine_fp8_type determine_torch_fp8_type",
-    ".carver.arch": "driver",
-    ".transform": "PassConfigKey",
+    ".carver.arch": "driver CUDA CDNA",
+    ".carver.template": "MatmulTemplate",
+    ".transform": "PassConfigKey simplify_prim_func",
     ".tileop.base": "GemmWarpPolicy",
     ".cuda.intrinsics": "make_mma_swizzle_layout",
     ".env": "disable_cache",
@@ -47,6 +48,13 @@ def test_an_unknown_name_is_an_ordinary_error():
     assert not hasattr(tilery, "nothing")
     with pytest.raises(ImportError):
         from tilery.carver import nothing  # noqa: F401
+
+
+def test_a_name_that_only_imports_is_refused_when_called():
+    from tilery.carver.roller.rasterization import NoRasterization
+
+    with pytest.raises(tilery.CompileError, match="NoRasterization is not supported"):
+        NoRasterization()
 
 
 def test_integer_helpers():

@@ -52,3 +52,13 @@ def test_offsets_cut_their_axis_into_segments(rng):
     (offsets,) = make_arguments(varlen_attention.get_tir(), [3], sizes, TensorSupplyType.Auto, rng)
     assert (len(offsets), offsets[0], offsets[-1]) == (6, 0, 100)
     assert (np.diff(offsets) >= 0).all()
+
+
+@pytest.mark.parametrize("kind, mean", [(TensorSupplyType.Normal, -1), (TensorSupplyType.Randn, 0)])
+def test_the_normal_supplies_are_centred_as_in_tilelang(kind, mean):
+    @T.prim_func
+    def takes(A: T.Tensor(10_000, T.float32)):
+        pass
+
+    (drawn,) = make_arguments(takes, [0], {}, kind, np.random.default_rng(0))
+    assert (drawn.mean(), drawn.std()) == pytest.approx((mean, 1), abs=0.05)

@@ -24,8 +24,8 @@ from tilery.profiler.values import UnknownValue, concrete_size, size_names
 class TensorSupplyType(Enum):
     Integer = 1  # whole numbers from -2 to 2
     Uniform = 2  # from -1 to 1
-    Normal = 3  # standard normal
-    Randn = 4  # the same
+    Normal = 3  # normal about -1, as in TileLang, whose examples choose their tolerances for that
+    Randn = 4  # standard normal
     Zero = 5
     One = 6
     Auto = 7  # floats as `Uniform`, bytes over their range, other integers from 1 to 8, and indices in range
@@ -81,7 +81,7 @@ def _draw(shape: tuple[int, ...], dtype: DType, kind: TensorSupplyType, rng: np.
     if dtype.is_float and kind is not TensorSupplyType.Integer:
         precision = np.float64 if dtype.bits == 64 else np.float32
         if kind in (TensorSupplyType.Normal, TensorSupplyType.Randn):
-            return rng.standard_normal(shape, precision)
+            return rng.standard_normal(shape, precision) - (kind is TensorSupplyType.Normal)
         return rng.random(shape, precision) * 2 - 1
     if kind is TensorSupplyType.Auto and dtype.kind != "bool":
         # Bytes are mostly quantised weights, and wider integers lengths and counts.

@@ -1,5 +1,5 @@
 """`tilery.carver`."""
 
-from . import arch
+from . import arch, template
 
-__all__ = ["arch"]
+__all__ = ["arch", "template"]

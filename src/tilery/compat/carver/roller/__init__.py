@@ -1,0 +1,1 @@
+"""`tilery.carver.roller`."""
