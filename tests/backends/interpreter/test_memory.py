@@ -3,6 +3,7 @@ import tracemalloc
 import numpy as np
 import pytest
 
+import tilery
 import tilery.language as T
 from tilery.backends.interpreter import cells
 
@@ -84,3 +85,14 @@ def test_paged_shadows_act_like_dense_ones(rng):
         paged.set(chosen, step)
     everything = np.arange(20_000)
     np.testing.assert_array_equal(paged.refined(2).get(everything), dense.refined(2).get(everything))
+
+
+def test_a_tile_too_large_for_memory_is_reported_at_its_line():
+    @tilery.jit(target="interpreter")
+    def huge(A: T.Tensor(1, T.int32)):
+        with T.Kernel(1):
+            tile = T.alloc_shared((2**30, 2**30), T.int32)
+            tile[0, 0] = A[0]
+
+    with pytest.raises(tilery.KernelError, match=r"(?s)not enough memory for tile.*alloc_shared"):
+        huge(np.zeros(1, np.int32))

@@ -36,7 +36,11 @@ from tilery.ir.nodes import Buffer, Scope
 
 def allocate(block: Block, buffer: Buffer, shape: Shape, lanes: Lanes) -> None:
     rows = math.prod(lanes.shape) if buffer.scope in PER_THREAD else None
-    raw = np.zeros((rows or 1) * math.prod(shape) * buffer.dtype.bytes, np.uint8)
+    try:
+        raw = np.zeros((rows or 1) * math.prod(shape) * buffer.dtype.bytes, np.uint8)
+    except (MemoryError, ValueError):
+        message = f"there is not enough memory for {buffer.name}, of shape {shape}"
+        raise KernelError(message, kind="out_of_memory", hint="allocate a smaller tile") from None
     cell_bytes = block.run.cell_bytes[buffer.data]
     definedness = Definedness(raw.nbytes // cell_bytes, cell_bytes)
     block.storages[buffer.data] = Storage(raw, 0, cell_bytes, definedness, rows, lanes.iteration is not None)
