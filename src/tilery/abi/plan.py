@@ -98,6 +98,7 @@ class Plan:
     written: frozenset[int]  # positions of the tensors that some launch writes
     checks: Body  # binds the dynamic sizes, and touches no memory
     body: Body
+    untouched: frozenset[int] = frozenset()  # positions of the contiguous tensors that nothing uses
 
     @property
     def inputs(self) -> tuple[int, ...]:

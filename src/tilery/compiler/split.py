@@ -56,7 +56,13 @@ def split_host(func: PrimFunc, outputs: tuple[int, ...]) -> tuple[Plan, list[Pri
     written = frozenset(position for position, param in tensors.items() if param.data in memory)
     params = (*func.params, *splitter.outputs)
     outputs += tuple(range(len(func.params), len(params)))
-    return Plan(func.name, params, outputs, written, checks, allocations + steps), splitter.launches
+    used = {node.data for node in walk(func.body) if isinstance(node, Buffer)}
+    untouched = frozenset(
+        at for at, param in tensors.items() if param.strides is None and param.data not in used
+    )
+    return Plan(
+        func.name, params, outputs, written, checks, allocations + steps, untouched
+    ), splitter.launches
 
 
 def _count_launches(tree: Tree) -> int:

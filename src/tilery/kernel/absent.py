@@ -11,18 +11,6 @@ from numpy.typing import NDArray
 from tilery.abi import Plan
 from tilery.arrays.dlpack import Unusable
 from tilery.ir import Buffer, Const, Expr
-from tilery.ir.traversal import walk
-
-
-def unused_tensors(plan: Plan) -> frozenset[int]:
-    """The positions of the contiguous inputs that no step reads or writes."""
-    used = {node.data for node in walk(plan.body) if isinstance(node, Buffer)}
-    params = {position: plan.params[position] for position in plan.inputs}
-    return frozenset(
-        position
-        for position, param in params.items()
-        if isinstance(param, Buffer) and param.strides is None and param.data not in used
-    )
 
 
 def stand_in(plan: Plan, position: int, given: Mapping[int, Any]) -> NDArray[Any]:

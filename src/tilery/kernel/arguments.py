@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import difflib
-import functools
 import itertools
 import os
 import sys
@@ -21,7 +20,7 @@ from tilery.backends.executor import check_sizes
 from tilery.backends.plan_text import sizes_text
 from tilery.errors import ArgumentError, TileryWarning
 from tilery.ir import Buffer
-from tilery.kernel.absent import stand_in, unused_tensors
+from tilery.kernel.absent import stand_in
 
 Aliases = tuple[tuple[int, ...], ...]
 
@@ -43,10 +42,6 @@ class ArgumentChecker:
         self._names = [plan.params[position].name for position in self._positions]
         self._warned: set[str] = set()
         self.exporter = pytorch.Exporter()
-
-    @functools.cached_property
-    def _unused(self) -> frozenset[int]:
-        return unused_tensors(self._plan)
 
     def in_order(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[Any, ...]:
         """The arguments, with those passed by name in their places."""
@@ -71,7 +66,7 @@ class ArgumentChecker:
                 if not isinstance(param, Buffer):
                     inputs[position] = to_scalar(value, param.dtype)
                     continue
-                if value is None and position in self._unused:
+                if value is None and position in self._plan.untouched:
                     inputs[position] = stand_in(self._plan, position, given)
                     continue
                 array = inputs[position] = tensors[position] = dense.view(value)
