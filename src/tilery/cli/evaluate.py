@@ -58,7 +58,7 @@ def evaluate_line(
     _check_operands(ranks, inputs, scalars)
     operands = {key: _read(path, ranks[key], formats.get(key), dtype) for key, path in inputs.items()}
     operands |= scalars
-    result = sparse.asarray(kernel_for(text, operands, formats, None, chosen)(**operands))
+    result = sparse.asarray(kernel_for(text, operands, formats, None, chosen).call_by_name(operands, None))
     lines = [f"{name}: {result.dtype} {list(result.shape)}, {result.format}, {result.nnz} stored"]
     for path in outputs.values():
         try:

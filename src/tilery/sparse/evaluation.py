@@ -11,11 +11,11 @@ import numpy as np
 
 from tilery import settings
 from tilery.abi import CompileOptions
-from tilery.abi.signature import Signature
 from tilery.arrays.sparse import Tensor
+from tilery.arrays.sparse.validation import value_dtype
 from tilery.errors import ArgumentError
 from tilery.kernel.notation.kernel import NotationKernel, compile_signature
-from tilery.kernel.notation.operands import bind, describe, in_order
+from tilery.kernel.notation.operands import NUMBER_TYPES, bind, describe, in_order, number_dtype
 from tilery.kernel.notation.signatures import Formats, stated_signature, with_operands
 from tilery.notation import parse
 from tilery.targets import Target, TargetLike
@@ -23,9 +23,8 @@ from tilery.targets import Target, TargetLike
 RESULT = "out"  # in an expression that the user did not write as text
 _MAX_KERNELS = 512
 
-# Any kernel of the right text, formats and target serves any operands, by compiling a variant. So the
-# operands are in the key only to find the kernel that needs none, and a rough description will do.
-_recent: dict[tuple[Any, ...], NotationKernel] = {}
+# By text, target and formats. Each was compiled for its first operands, and keeps variants for others.
+_kernels: dict[tuple[Any, ...], NotationKernel] = {}
 
 
 def evaluate(
@@ -42,7 +41,7 @@ def evaluate(
     The result is a dense array unless `formats` names it, and then it is a `sparse.Tensor`. An operand
     that `formats` names is converted to that format. `out` is a result to overwrite.
     """
-    return kernel_for(expression, operands, formats, out, target)(out=out, **operands)
+    return kernel_for(expression, operands, formats, out, target).call_by_name(operands, out)
 
 
 def kernel_for(
@@ -50,24 +49,18 @@ def kernel_for(
 ) -> NotationKernel:
     if target is None or target == "auto":
         target = Target.current() or settings.default_target()
-    key: list[Any] = [text, target]
-    for operand in operands.values():
-        if type(operand) is Tensor:
-            levels = operand.levels
-            key += id(levels.format), levels.values.dtype
-        else:
-            key += type(operand), getattr(operand, "dtype", None)
+    elif not isinstance(target, str):
+        target = Target(target)
     try:
-        if formats:
-            key += formats.items()
-        return _recent[(*key, *operands)]
-    except KeyError:
-        if len(_recent) >= _MAX_KERNELS:
-            _recent.clear()
-        kernel = _recent[(*key, *operands)] = _first_kernel(text, operands, formats, out, target)
-        return kernel
-    except (TypeError, AttributeError):  # a target given as a dict, or a mistake
+        key = (text, target, *formats.items()) if formats else (text, target)
+        kernel = _kernels.get(key)
+    except (TypeError, AttributeError):  # Compiling words the mistake.
         return _first_kernel(text, operands, formats, out, target)
+    if kernel is None:
+        if len(_kernels) >= _MAX_KERNELS:
+            _kernels.clear()
+        kernel = _kernels[key] = _first_kernel(text, operands, formats, out, target)
+    return kernel
 
 
 def _first_kernel(
@@ -77,28 +70,35 @@ def _first_kernel(
     values, _ = in_order(parse(text), (), operands, out)
     pairs = zip(stated.operands, bind(stated, values), strict=True)
     described = tuple(describe(operand, bound, stated) for operand, bound in pairs)
-    return _compiled(with_operands(stated, described, stated.result, stated.gives_tensor), Target(target))
-
-
-@functools.lru_cache(maxsize=_MAX_KERNELS)
-def _compiled(signature: Signature, target: Target) -> NotationKernel:
-    return compile_signature(signature, CompileOptions(target=target))
+    signature = with_operands(stated, described, stated.result, stated.gives_tensor)
+    return compile_signature(signature, CompileOptions(target=Target(target)))
 
 
 def evaluate_into(tensor: Tensor, text: str, operands: Mapping[str, Any]) -> Tensor:
     """`tensor` itself, overwritten, or a result that was computed in another dtype and cast to its own."""
     kernel = kernel_for(text, operands, {RESULT: tensor.format}, tensor, "auto")
-    dtype = kernel.signature.result.dtype
+    types = {
+        name: type(each) if type(each) in NUMBER_TYPES else each.dtype for name, each in operands.items()
+    }
+    dtype = _result_dtype(text, tuple(types.items()))
     if tensor.dtype == dtype:
-        kernel(out=tensor, **operands)
+        kernel.call_by_name(operands, tensor)
         return tensor
     if not np.can_cast(dtype, tensor.dtype, "same_kind"):
         raise ArgumentError(
             f"cannot assign values of dtype {dtype} to {tensor!r}",
             hint=f"make the result with dtype={dtype!r}",
         )
-    result: Tensor = kernel(out=Tensor(tensor.shape, tensor.format, dtype), **operands)
+    result: Tensor = kernel.call_by_name(operands, Tensor(tensor.shape, tensor.format, dtype))
     return result.astype(tensor.dtype)
+
+
+@functools.lru_cache(maxsize=_MAX_KERNELS)
+def _result_dtype(text: str, types: tuple[tuple[str, Any], ...]) -> str:
+    """`types` has the dtype of each array, and the class of each Python number."""
+    arrays = {name: value_dtype(kind) for name, kind in types if not isinstance(kind, type)}
+    numbers = {name: number_dtype(kind(), [*arrays.values()]) for name, kind in types if name not in arrays}
+    return stated_signature(text, None, arrays | numbers, None).result.dtype
 
 
 def operand_name(position: int) -> str:

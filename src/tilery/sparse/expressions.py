@@ -143,7 +143,7 @@ def _as_expression(value: Any) -> Expression:
     """A number becomes an operand and not a constant, so that a new value compiles nothing."""
     if isinstance(value, Expression):
         return value
-    if isinstance(value, int | float | complex) or getattr(value, "ndim", None) == 0:
+    if type(value) in (bool, int, float, complex) or getattr(value, "ndim", None) == 0:
         return Expression(lambda names: names.scalar(value))
     raise ArgumentError(
         f"an index expression is made of indexed tensors and numbers, not of a {type(value).__name__}",

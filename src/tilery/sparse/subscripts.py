@@ -13,7 +13,7 @@ from tilery.arrays.sparse.levels import Shape
 from tilery.arrays.sparse.operands import dense_array
 from tilery.errors import ArgumentError
 from tilery.formats import FormatLike
-from tilery.sparse.evaluation import RESULT, evaluate, operand_name
+from tilery.sparse.evaluation import RESULT, kernel_for, operand_name
 from tilery.sparse.reshaping import without_axes
 from tilery.targets import TargetLike
 
@@ -56,7 +56,7 @@ def einsum(
         named[name] = _without_axes(named[name], axes)
     if format is not None:
         formats = {**(formats or {}), RESULT: format}
-    return evaluate(text, formats=formats, out=out, target=target, **named)
+    return kernel_for(text, named, formats, out, target).call_by_name(named, out)
 
 
 def _shape_of(operand: Any) -> Shape:

@@ -160,7 +160,7 @@ class Tensor:
         """A new NumPy array."""
         if self.format.is_dense:
             return self._dense_view().copy()
-        array = np.zeros(self.shape, self.dtype)
+        array = Tensor(self.shape, "dense", self.dtype)._dense_view()
         array[tuple(unpack(self._levels).coords)] = self.values
         return array
 

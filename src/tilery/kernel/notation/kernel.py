@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -17,7 +17,7 @@ from tilery.compiler.editing import compile_with_edits
 from tilery.errors import ArgumentError, KernelError, TargetError
 from tilery.kernel.kernel import Kernel
 from tilery.kernel.notation import operands
-from tilery.kernel.notation.direct import make_direct_call
+from tilery.kernel.notation.direct import DirectCall, make_direct_call
 from tilery.kernel.notation.layouts import Layout
 from tilery.kernel.notation.operands import Bound, Shape
 from tilery.kernel.notation.signatures import with_operands
@@ -26,6 +26,7 @@ from tilery.notation.assembly import OTHER_PATTERN, TOO_MANY_ENTRIES
 from tilery.notation.lowering import lower
 
 _TARGETS = ("cpu", "interpreter")
+_MAX_LATEST = 4  # so that operands which take turns, such as A and its transpose, stay on the direct path
 
 
 def compile_signature(signature: Signature, options: CompileOptions) -> NotationKernel:
@@ -60,7 +61,7 @@ class NotationKernel(Kernel):
         self._others: dict[Signature, NotationKernel] = {}
         self._own_call = make_direct_call(signature, self._direct_call)
         # Those of the variants that the last calls took, without `out` and with it.
-        self._latest = [self._own_call, self._own_call]
+        self._latest: list[tuple[DirectCall, ...]] = [(self._own_call,)] * 2
 
     @property
     def remarks(self) -> list[str]:
@@ -71,24 +72,35 @@ class NotationKernel(Kernel):
         return f"<Kernel {self.signature.text} on {self.target}>"
 
     def __call__(self, /, *args: Any, out: Any = None, **named: Any) -> Any:
+        if not args:
+            return self.call_by_name(named, out)
         values: Sequence[Any] = args
-        if not args and named.keys() == self._keywords:
-            values = self._pick(named)[:-1]  # an itemgetter of one name would give no tuple
-        elif named or self._keywords is None or len(args) != len(self._names):
+        if named or self._keywords is None or len(args) != len(self._names):
             values, out = operands.in_order(self._assignment, args, named, out)
-        try:
-            result = self._latest[out is not None](out, *values)
-        except KernelError as error:
-            result = _declined(error)
+        result = self._call_directly(values, out)
         return self._call_converting(values, out) if result is NotImplemented else result
+
+    def call_by_name(self, named: Mapping[str, Any], out: Any) -> Any:
+        if named.keys() == self._keywords:
+            values = self._pick(named)[:-1]  # an itemgetter of one name would give no tuple
+        else:
+            values, out = operands.in_order(self._assignment, (), named, out)
+        result = self._call_directly(values, out)
+        return self._call_converting(values, out) if result is NotImplemented else result
+
+    def _call_directly(self, values: Sequence[Any], out: Any) -> Any:
+        try:
+            for call in self._latest[out is not None]:
+                if (result := call(out, *values)) is not NotImplemented:
+                    return result
+        except KernelError as error:
+            return _declined(error)
+        return NotImplemented
 
     def _call_converting(self, values: Sequence[Any], out: Any) -> Any:
         bound = operands.bind(self.signature, values)
         target = None if out is None else operands.bind_out(out, self.signature.result.rank)
-        try:
-            result = self._latest[out is not None](target, *bound)
-        except KernelError as error:
-            result = _declined(error)
+        result = self._call_directly(bound, target)
         if result is NotImplemented:
             result = self._call_variant(bound, target)
         if out is not None or isinstance(result, Tensor):
@@ -111,7 +123,8 @@ class NotationKernel(Kernel):
         if out is not None:
             kernel = kernel._others.get(replace(kernel.signature, refills=True), kernel)
         if not operands.needs_wide_indices(extents):
-            self._latest[out is not None] = kernel._own_call
+            calls = dict.fromkeys([kernel._own_call, *self._latest[out is not None]])
+            self._latest[out is not None] = tuple(calls)[:_MAX_LATEST]
         return result
 
     def _signature_for(self, bound: Sequence[Bound], out: Bound | None, extents: Shape) -> Signature:
