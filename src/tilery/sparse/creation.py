@@ -7,9 +7,16 @@ from typing import Any
 import numpy as np
 
 from tilery.arrays.sparse import Tensor, as_storage, is_sparse, trusted
-from tilery.arrays.sparse.levels import INT32, Array, Entries, pack
+from tilery.arrays.sparse.levels import INT32, Entries, pack
 from tilery.arrays.sparse.operands import dense_array, foreign_levels
-from tilery.arrays.sparse.validation import canonical, check_range, checked_shape, index_array, value_dtype
+from tilery.arrays.sparse.validation import (
+    canonical,
+    check_range,
+    checked_shape,
+    converted,
+    index_array,
+    value_dtype,
+)
 from tilery.errors import ArgumentError, FormatError
 from tilery.formats import Format, FormatLike
 
@@ -25,9 +32,9 @@ def asarray(
         tensor = x if dtype is None else x.astype(dtype)
     elif is_sparse(x):
         levels = foreign_levels(x)
-        tensor = trusted(*canonical(levels._replace(values=_converted(levels.values, dtype)), own=True))
+        tensor = trusted(*canonical(levels._replace(values=converted(levels.values, dtype)), own=True))
     else:
-        tensor = as_storage(_converted(dense_array(x), dtype), format)
+        tensor = as_storage(converted(dense_array(x), dtype), format)
     return _with_indices(as_storage(tensor, format), index_dtype)
 
 
@@ -52,9 +59,11 @@ def from_coords(
         raise FormatError("coords must hold one row of integers for each axis") from None
     if shape is None:
         shape = [int(row.max(initial=-1)) + 1 for row in rows]
-    extents, stored = checked_shape(shape), _converted(dense_array(values), dtype)
+    extents, stored = checked_shape(shape), converted(dense_array(values), dtype)
     if stored.ndim == 0:
         stored = np.full(len(rows[0]) if rows else 1, stored)
+    if stored.ndim != 1:
+        raise FormatError(f"the values must be a vector, but have the shape {stored.shape}")
     if len(rows) != len(extents):
         raise FormatError(
             f"the shape {extents} needs {len(extents)} rows of coordinates, but there are {len(rows)}",
@@ -66,7 +75,7 @@ def from_coords(
                 f"axis {axis} has {len(row)} coordinates, but values has the shape {stored.shape}"
             )
         check_range(row, extents[axis], f"axis {axis}")
-    entries = Entries(extents, rows, stored.reshape(-1).astype(value_dtype(stored.dtype), copy=False))
+    entries = Entries(extents, rows, stored.astype(value_dtype(stored.dtype), copy=False))
     chosen = Format.parse("coo" if format is None else format, len(extents))
     return _with_indices(trusted(*pack(entries, chosen, INT32)), index_dtype)
 
@@ -74,10 +83,6 @@ def from_coords(
 def zeros(shape: Any, format: FormatLike = "dense", dtype: Any = "float64") -> Tensor:
     """A tensor with no entries but those that its dense levels imply."""
     return Tensor(shape, format, dtype)
-
-
-def _converted(values: Array, dtype: Any) -> Array:
-    return values if dtype is None else values.astype(value_dtype(dtype), copy=False)
 
 
 def _with_indices(tensor: Tensor, index_dtype: Any) -> Tensor:

@@ -117,6 +117,14 @@ def test_other_dtypes_are_refused_by_name_unless_converted(dtype):
     assert sparse.asarray(np.ones((2, 2), dtype), "csr", dtype="float32").dtype == np.float32
 
 
+@pytest.mark.parametrize(
+    "value, dtype", [(1j, "float64"), (0.5, "int64"), (np.nan, "int32"), (2**31, "int32")]
+)
+def test_a_conversion_never_truncates(value, dtype):
+    with pytest.raises(ArgumentError, match=dtype):
+        sparse.asarray([value], "s").astype(dtype)
+
+
 def test_no_entries_and_no_shape():
     assert sparse.from_coords([[], []], [], (2, 3), "csr").pos[1].tolist() == [0, 0, 0]
     assert sparse.from_coords([[0, 2], [4, 1]], 1.0).shape == (3, 5)

@@ -22,7 +22,7 @@ from tilery.arrays.sparse.levels import (
     pack_dense,
     unpack,
 )
-from tilery.arrays.sparse.validation import canonical, checked_shape, index_dtype_of, value_dtype
+from tilery.arrays.sparse.validation import canonical, checked_shape, converted, index_dtype_of, value_dtype
 from tilery.errors import ArgumentError, FormatError
 from tilery.formats import Format, FormatLike
 
@@ -116,8 +116,7 @@ class Tensor:
     def astype(self, dtype: Any = None, *, index_dtype: Any = None) -> Tensor:
         """With values or indices of another type. What needs no conversion is shared."""
         shape, format, pos, crd, values = self._levels
-        if dtype is not None:
-            values = values.astype(value_dtype(dtype), copy=False)
+        values = converted(values, dtype)
         if index_dtype is not None:
             width = self._checked_index_dtype(index_dtype)
             pos, crd = (
@@ -186,6 +185,9 @@ class Tensor:
         if self.shape:
             raise ArgumentError(f"only a tensor of rank 0 is a number, but the shape is {self.shape}")
         return self.values.item()
+
+    def __bool__(self) -> bool:
+        return bool(self.shape or self.item())
 
     def __float__(self) -> float:
         return float(self.item())

@@ -50,6 +50,22 @@ def value_dtype(dtype: Any) -> np.dtype[Any]:
     )
 
 
+def converted(values: Array, dtype: Any) -> Array:
+    """In `dtype`, or as they are if that is None. Values may be rounded, but never truncated or wrapped."""
+    if dtype is None or values.dtype == (wanted := value_dtype(dtype)):
+        return values
+    if values.dtype.kind == "c" and wanted.kind != "c":
+        raise ArgumentError(f"complex values cannot become {wanted}", hint="take their real part first")
+    try:
+        with np.errstate(invalid="ignore"):
+            result = values.astype(wanted)
+        if wanted.kind != "i" or np.array_equal(result, values):
+            return result
+    except (TypeError, ValueError, OverflowError):
+        pass
+    raise ArgumentError(f"{wanted} cannot hold all of these {values.dtype} values")
+
+
 def checked_shape(shape: Any) -> Shape:
     try:
         extents = tuple(map(operator.index, shape if isinstance(shape, Iterable) else [shape]))
