@@ -6,11 +6,11 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from tilery.arith import Analyzer, is_owned_by
-from tilery.backends.cpu.threads.variance import Variance
 from tilery.ir import Allocate, Atomic, Body, BufferStore, For, Stmt, Var, While
 from tilery.ir.effects import Access, accesses
 from tilery.ir.traversal import defined_vars, walk
 from tilery.passes.scoped import throughout
+from tilery.passes.variance import Variance
 
 
 def threads_interfere(body: Body, threads: Sequence[Var], variance: Variance, known: Analyzer) -> bool:

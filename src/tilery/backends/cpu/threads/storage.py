@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from tilery.backends.cpu.threads.variance import is_per_thread
 from tilery.ir import (
     Allocate,
     Atomic,
@@ -32,6 +31,7 @@ from tilery.ir import (
 from tilery.ir.effects import memory_read
 from tilery.ir.traversal import defined_vars, free_vars, map_children, rewrite, substitute, walk
 from tilery.passes.simplify import escaping_jumps
+from tilery.passes.variance import is_per_thread
 
 
 def privatize(body: Body) -> Body:
