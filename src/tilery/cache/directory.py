@@ -14,14 +14,16 @@ from typing import NamedTuple
 
 from tilery import settings
 from tilery.drivers import private_files
+from tilery.drivers.shared_library import DEBUG_LIBRARY_NAME
 from tilery.errors import TileryWarning
 
-KERNELS, RUNTIME, TUNING = "kernels", "runtime", "tuning"
+KERNELS, RUNTIME, DEBUG, TUNING = "kernels", "runtime", "debug", "tuning"
 
 # The names of what Tilery writes in each folder. Nothing else is ever counted or removed.
 _OUR_NAMES = {
     KERNELS: re.compile(r"[0-9a-f]{64}\.kernel"),
     RUNTIME: re.compile(r"runtime-[0-9a-f]{24}-[0-9a-f]{24}\.so"),
+    DEBUG: DEBUG_LIBRARY_NAME,
     TUNING: re.compile(r"(\w+-)?[0-9a-f]{16,64}(\.unfinished)?\.json"),
 }
 

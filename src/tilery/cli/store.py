@@ -8,12 +8,17 @@ from pathlib import Path
 
 from tilery import settings
 from tilery.cache import directory
-from tilery.cache.directory import KERNELS, RUNTIME, TUNING, StoredFile
+from tilery.cache.directory import DEBUG, KERNELS, RUNTIME, TUNING, StoredFile
 from tilery.cli.programs import prepare
 from tilery.cli.reporting import Report
 from tilery.errors import TileryError
 
-_LABELS = {KERNELS: "kernels", RUNTIME: "runtime libraries", TUNING: "tuning records"}
+_LABELS = {
+    KERNELS: "kernels",
+    RUNTIME: "runtime libraries",
+    DEBUG: "debug libraries",
+    TUNING: "tuning records",
+}
 
 
 class CacheAction(StrEnum):

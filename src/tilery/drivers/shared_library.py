@@ -5,19 +5,33 @@ from __future__ import annotations
 import _ctypes
 import contextlib
 import ctypes
+import hashlib
 import os
+import re
 import tempfile
 import weakref
 from pathlib import Path
 
 from tilery import settings
+from tilery.drivers import private_files
 from tilery.errors import TargetError
+
+DEBUG_LIBRARY_NAME = re.compile(r"tilery-\w*-[0-9a-f]{24}\.so")
+_KEPT_DEBUG_LIBRARIES = 100
 
 
 class SharedLibrary:
     """Unloaded once nothing refers to it. Its file is removed at once, unless a debugger will need it."""
 
     def __init__(self, binary: bytes, name: str, *, keep_file: bool = False) -> None:
+        if keep_file and (lasting := _load_from_cache(binary, name)):
+            self._library = lasting
+        else:
+            self._load_temporary(binary, name, keep_file)
+        # At exit, a daemon thread may still be running the code.
+        weakref.finalize(self, _ctypes.dlclose, self._library._handle).atexit = False
+
+    def _load_temporary(self, binary: bytes, name: str, keep_file: bool) -> None:
         try:
             self._library, path = _load(binary, name, None)
         except OSError as error:
@@ -33,11 +47,28 @@ class SharedLibrary:
             weakref.finalize(self, _remove, path, os.getpid())
         else:
             os.unlink(path)
-        # At exit, a daemon thread may still be running the code.
-        weakref.finalize(self, _ctypes.dlclose, self._library._handle).atexit = False
 
     def address_of(self, symbol: str) -> int:
         return ctypes.addressof(ctypes.c_char.in_dll(self._library, symbol))
+
+
+def _load_from_cache(binary: bytes, name: str) -> ctypes.CDLL | None:
+    """From a file that outlives the process, since a profiler reads its symbols afterwards."""
+    if not settings.is_cache_enabled():
+        return None
+    try:
+        directory = private_files.make_private_directory(settings.cache_dir() / "debug")
+        stem = re.sub(r"\W", "_", name[:40], flags=re.ASCII)
+        path = directory / f"tilery-{stem}-{hashlib.sha256(binary).hexdigest()[:24]}.so"
+        if not path.exists() or private_files.read_private(path) != binary:
+            private_files.write_atomically(path, binary)
+        os.utime(path)
+        ours = [file for file in directory.iterdir() if DEBUG_LIBRARY_NAME.fullmatch(file.name)]
+        for file in sorted(ours, key=os.path.getmtime)[:-_KEPT_DEBUG_LIBRARIES]:
+            file.unlink(missing_ok=True)
+        return ctypes.CDLL(str(path))
+    except OSError:
+        return None
 
 
 def _load(binary: bytes, name: str, directory: Path | None) -> tuple[ctypes.CDLL, str]:

@@ -16,6 +16,7 @@ from tilery.ir.nodes import (
     Fill,
     Gemm,
     Node,
+    Print,
     Reduce,
     Region,
     Scan,
@@ -75,7 +76,13 @@ def memory_written(tree: Tree) -> set[Var]:
     return {access.buffer.data for access in accesses(tree) if access.writes}
 
 
+def prints(tree: Tree) -> bool:
+    return any(isinstance(node, Print) for node in walk(tree))
+
+
 def commute(a: Tree, b: Tree) -> bool:
-    """Whether neither writes memory that the other reads or writes."""
+    """Whether neither writes memory that the other reads or writes, and at most one prints."""
+    if prints(a) and prints(b):
+        return False
     written = memory_written(a)
     return written.isdisjoint(memory_read(b)) and (written | memory_read(a)).isdisjoint(memory_written(b))

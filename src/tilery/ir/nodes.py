@@ -319,6 +319,17 @@ class Assert(Stmt):
 
 
 @_node
+class Print(Stmt):
+    """Write a line: `texts`, with one of `values` between each two.
+
+    It is written once if the threads or iterations that reach it agree on every value, else once by each.
+    """
+
+    texts: tuple[str, ...]
+    values: tuple[Expr, ...]
+
+
+@_node
 class If(Stmt):
     condition: Expr
     then_body: Body

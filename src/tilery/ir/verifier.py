@@ -239,6 +239,10 @@ class _Verifier:
                     self.expr(arg)
             case nodes.Assert(condition):
                 self.expect(condition, dtypes.bool_, "a condition")
+            case nodes.Print(texts, values):
+                self.in_kernel("T.print")
+                if len(texts) != len(values) + 1 or any(self.expr(value).lanes > 1 for value in values):
+                    raise _error("a print needs one scalar between each two of its texts")
             case nodes.If(condition, then_body, else_body):
                 self.expect(condition, dtypes.bool_, "a condition")
                 self.nested(node, then_body)

@@ -37,6 +37,8 @@ from tilery.language.allocation import (
     view,
 )
 from tilery.language.atomics import atomic_add, atomic_max, atomic_min
+from tilery.language.debugging import device_assert
+from tilery.language.debugging import print_ as print
 from tilery.language.declarations import (
     FragmentBuffer,
     LocalBuffer,
@@ -115,7 +117,7 @@ from tilery.language.functions import max_ as max
 from tilery.language.functions import min_ as min
 from tilery.language.functions import pow_ as pow
 from tilery.language.functions import round_ as round
-from tilery.language.hints import annotate_layout, assume, device_assert, evaluate, import_source, use_swizzle
+from tilery.language.hints import annotate_layout, assume, evaluate, import_source, use_swizzle
 from tilery.language.launch import (
     Kernel,
     get_block_binding,
@@ -193,7 +195,7 @@ __all__ = [
     "index_to_coordinates", "infinity", "int", "int8", "int16", "int32", "int64", "ir", "isfinite", "isinf",
     "isnan", "log", "log1p", "log2", "log10", "long", "loop_break", "macro", "max", "max_value", "meta_var",
     "min", "min_value", "nearbyint", "no_set_max_nreg", "parallel", "pdl_sync", "pdl_trigger", "popcount",
-    "pow", "prim_func", "ptr", "reads", "reduce", "reduce_absmax", "reduce_abssum", "reduce_bitand",
+    "pow", "prim_func", "print", "ptr", "reads", "reduce", "reduce_absmax", "reduce_abssum", "reduce_bitand",
     "reduce_bitor", "reduce_bitxor", "reduce_max", "reduce_min", "reduce_sum", "reinterpret", "reshape",
     "round", "rsqrt", "serial", "set_max_nreg", "shift_left", "shift_right", "short", "sigmoid", "sin",
     "sinh", "sqrt", "symbolic", "sync_threads", "tan", "tanh", "thread_binding", "trunc", "truncdiv",

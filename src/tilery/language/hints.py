@@ -1,15 +1,13 @@
-"""Calls that may make a kernel faster on some GPU, and that change no result; and a debugging check."""
+"""Calls that may make a kernel faster on some GPU, and that change no result."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 
-from tilery.ir import Assert, Scope
-from tilery.language import promotion
+from tilery.ir import Scope
 from tilery.language.buffers import Array
-from tilery.language.diagnostics import builtin, describe, here, mistake, unsupported
+from tilery.language.diagnostics import builtin, describe, mistake, unsupported
 from tilery.language.scalars import operand
-from tilery.language.tracer import current
 
 
 @builtin
@@ -37,13 +35,6 @@ def annotate_layout(layout_map: Mapping[object, object]) -> None:
 def assume(cond: object, msg: object = None) -> None:
     """Promise that a condition holds."""
     operand(cond, "the condition of T.assume")
-
-
-@builtin
-def device_assert(cond: object, msg: object = "") -> None:
-    """Check a condition while the kernel runs, even a constant one."""
-    condition = promotion.truth(operand(cond, "the condition of T.device_assert"))
-    current("T.device_assert").emit(Assert(condition, str(msg) or "T.device_assert", span=here()))
 
 
 @builtin

@@ -25,7 +25,6 @@ _UNSUPPORTED = {
     "pass the option to tilery.jit or tilery.compile": "annotate_pass_configs annotate_compile_flags",
     "annotate the parameter with T.Tensor, and take views with T.view": """
         make_tensor match_buffer decl_buffer access_ptr address_of tvm_access_ptr""",
-    "store the value in a tensor and print that": "print",
     "pass random numbers in a tensor": "rng_*",
     "write the function as a @T.macro": "call_extern call_pure_extern call_intrin CUDASourceCodeKernel",
     "use Python's own `if`, `else` and `while`": "If Then Else While",

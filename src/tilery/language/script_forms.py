@@ -48,6 +48,7 @@ __all__ = [
     "never",
     "parallel",
     "pointer",
+    "print",
     "reduce",
     "region",
     "scan",
@@ -204,6 +205,11 @@ def evaluate(call: object) -> None:
 
 
 @builtin
+def print(texts: Sequence[str], *values: object) -> None:
+    _emit(ir.Print, tuple(texts), tuple(map(expression, values)))
+
+
+@builtin
 def atomic(
     op: str, dst: object, value: object, memory_order: str = "relaxed", return_prev: bool = False
 ) -> Any:
@@ -321,7 +327,12 @@ def parallel(*extents: object, index_dtype: object = None) -> loops.Loop:
 
 class _Kernel(Launcher):
     def __init__(
-        self, grid: tuple[Expr, ...], threads: tuple[int, ...], prelude: str, index_dtype: object, trusted: bool
+        self,
+        grid: tuple[Expr, ...],
+        threads: tuple[int, ...],
+        prelude: str,
+        index_dtype: object,
+        trusted: bool,
     ) -> None:
         super().__init__(list(map(Scalar, grid)), threads, prelude)
         self._trusted = trusted

@@ -61,7 +61,7 @@ def escaping_jumps(tree: Stmt | Body) -> list[Stmt]:
     return [jump for child in children(tree) if isinstance(child, Stmt) for jump in escaping_jumps(child)]
 
 
-def _is_index_arithmetic(value: Expr) -> bool:
+def is_index_arithmetic(value: Expr) -> bool:
     if isinstance(value, Const | Var):
         return True
     is_index = value.dtype in (dtypes.int64, dtypes.bool_) or (
@@ -91,7 +91,7 @@ class _Simplifier(ScopedRewriter):
                 return self._expr(node, known)
             case Bind(var, value):
                 value = self._expr(value, known)
-                if _is_index_arithmetic(value) and var.ty == value.ty:
+                if is_index_arithmetic(value) and var.ty == value.ty:
                     self._values[var] = value
                     return ()
                 if var.dtype.is_integer and var.dtype.lanes == 1:

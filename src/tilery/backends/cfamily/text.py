@@ -10,7 +10,7 @@ _KEYWORDS = """
     else enum errno extern false float for goto i386 if inline int linux long main nullptr offsetof register
     restrict return short signed sizeof static static_assert stderr stdin stdout struct switch thread_local
     true typedef typeof typeof_unqual union unix unsigned void volatile while
-    BUFSIZ EOF FILE INFINITY NAN NULL printf
+    BUFSIZ EOF FILE INFINITY NAN NULL printf fflush
 """
 _RESERVED = frozenset(_KEYWORDS.split())
 # Our own helpers and vector types, and the types and macros of the standard headers.

@@ -9,9 +9,11 @@ from itertools import pairwise
 from tilery.abi import KernelDefinition
 from tilery.backends.cfamily.printer import PREFIX, Code
 from tilery.backends.cfamily.text import Names, comment, identifier, string_literal
+from tilery.backends.cpu import debugging
 from tilery.backends.cpu.printer import CpuPrinter
 from tilery.backends.cpu.vectors import CACHE_LINE_BYTES
 from tilery.backends.stamps import stamp
+from tilery.errors import Span
 from tilery.ir import (
     Allocate,
     Assert,
@@ -24,13 +26,14 @@ from tilery.ir import (
     Launch,
     PointerType,
     PrimFunc,
+    Print,
     Scope,
     Section,
     Stmt,
     Var,
     build,
 )
-from tilery.ir.effects import memory_written
+from tilery.ir.effects import memory_written, prints
 from tilery.ir.intrinsics import INTRINSICS
 from tilery.ir.traversal import free_vars, walk
 from tilery.targets.cpu import CpuModel
@@ -53,7 +56,7 @@ _LARGEST_STACK_ARRAY_BYTES = 512
 # A function of ours with one of these names would capture the calls that the C compiler makes.
 _LIBRARY_NAMES = {"memcpy", "memmove", "memset", "rint", "rintf", "fabs", "fabsf"}
 # And one with these would clash with <stdio.h>, which printing needs.
-_LIBRARY_NAMES |= {"remove", "rename", "rewind", "getc", "putc", "puts", "putchar", "getline", "fflush"}
+_LIBRARY_NAMES |= {"remove", "rename", "rewind", "getc", "putc", "puts", "putchar", "getline", "sscanf"}
 _LIBRARY_NAMES |= {op + suffix for op in INTRINSICS for suffix in ("", "f")}
 
 
@@ -67,6 +70,17 @@ def scratch_bytes(definition: KernelDefinition) -> Expr:
     return _place_tiles(definition.body)[1]
 
 
+def tiles_of(definition: KernelDefinition) -> list[tuple[str, int | None, int | None]]:
+    """The name, the offset and the size in bytes of each tile in scratch memory, where they are constant."""
+    offsets = _place_tiles(definition.body)[0]
+    buffers = (node.buffer for node in walk(definition.body) if isinstance(node, Allocate))
+    return [
+        (buffer.name, build.as_int(offsets[buffer.data]), build.as_int(_size_bytes(buffer)))
+        for buffer in buffers
+        if buffer.data in offsets
+    ]
+
+
 def emit_device(definitions: Sequence[KernelDefinition], cpu: CpuModel) -> str:
     printer = _DevicePrinter(cpu, tuple(map(symbol, definitions)))
     for definition in definitions:
@@ -74,6 +88,8 @@ def emit_device(definitions: Sequence[KernelDefinition], cpu: CpuModel) -> str:
     launches = [node for each in definitions for node in each.body.body if isinstance(node, Launch)]
     preludes = "".join(f"{text}\n\n" for text in dict.fromkeys(launch.prelude for launch in launches) if text)
     helpers = printer.helper_source().removeprefix("#include <stdint.h>\n\n")
+    helpers += debugging.PRINT_SUPPORT * any(map(prints, launches))
+    helpers += debugging.BREAKABLE_SUPPORT * printer.prints_line_directives
     return f"{BLOCK_DECLARATION}\n{preludes}{helpers}{printer.take()}".rstrip() + "\n"
 
 
@@ -116,15 +132,19 @@ class _DevicePrinter(CpuPrinter):
         super().__init__(cpu, reserved=("block", *symbols))
         self._offsets: dict[Var, Expr] = {}
         self._section_names = Names(symbols)
+        self._section_prefix = "tl_"
         self._sections: dict[Section, str] = {}
         self._by_reference: set[Var] = set()
         self._declared_by_store: set[Var] = set()
         self._accessed: Buffer | None = None
+        self._breakable: Span | None = None  # the line that the current body can stop at already
 
     def kernel(self, definition: KernelDefinition) -> None:
         func: PrimFunc = definition.body
         (launch,) = (node for node in func.body if isinstance(node, Launch))
         self.prints_line_directives = definition.options.debug_symbols
+        # A profile then says whose section it shows.
+        self._section_prefix = f"tl_{symbol(definition)}_" if self.prints_line_directives else "tl_"
         self._offsets = _place_tiles(func)[0]
         # Inner ones first, since C wants a function defined before it is called.
         self._define_sections(launch.body)
@@ -177,7 +197,7 @@ class _DevicePrinter(CpuPrinter):
                 self._define_section(node)
 
     def _define_section(self, node: Section) -> None:
-        name = self._sections[node] = f"tl_{self._section_names.take(node.name)}"
+        name = self._sections[node] = self._section_prefix + self._section_names.take(node.name)
         written = memory_written(node)
         self.names.enter()
         parameters = [self._section_parameter(var, var in written) for var in free_vars(node)]
@@ -223,9 +243,14 @@ class _DevicePrinter(CpuPrinter):
             match node, following:
                 case Allocate(buffer), BufferStore(stored) if stored == buffer and _is_variable(buffer.data):
                     self._declared_by_store.add(buffer.data)
+        outer, self._breakable = self._breakable, self.span
         super().statements(body)
+        self._breakable = outer
 
     def statement(self, node: Stmt) -> None:
+        if self.prints_line_directives and self.span != self._breakable:
+            self._breakable = self.span
+            self.line(debugging.BREAKABLE)
         match node:
             case Allocate(buffer) if buffer.data in self._declared_by_store:
                 pass
@@ -243,6 +268,8 @@ class _DevicePrinter(CpuPrinter):
                 ).text
                 kept = f"const {self.type_name(buffer.dtype)} {self.declare(previous)} = " if previous else ""
                 self.line(f"{kept}{update};")
+            case Print():
+                self.line(debugging.print_statement(node, self.expr))
             case Assert(condition, message):
                 failed = self.code(condition).within(PREFIX)
                 self.line(f"if (!{failed}) block->fail(2, {self._where()}, {string_literal(message)});")

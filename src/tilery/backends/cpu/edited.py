@@ -46,8 +46,8 @@ _STDIO = """\
 # A header comes in only when it is used, since its names might be the kernel's too.
 _STDIO_USE = re.compile(r"\b(s?n?printf|fprintf|f?puts|putchar|fflush)\s*\(")
 _MATH_USE = re.compile(
-    r"\b(NAN|INFINITY|M_PI)\b|(?<!void )\b(isnan|isinf|isfinite|(fabs|fm[ai][xn]|fma|fmod|sqrt|pow|exp2?|expm1"
-    r"|log(2|10|1p)?|erf|a?(sin|cos|tan)h?|floor|ceil|round|rint|trunc|copysign)f?)\s*\("
+    r"\b(NAN|INFINITY|M_PI)\b|(?<!void )\b(isnan|isinf|isfinite|(fabs|fm[ai][xn]|fma|fmod|sqrt|pow|exp2?"
+    r"|expm1|log(2|10|1p)?|erf|a?(sin|cos|tan)h?|floor|ceil|round|rint|trunc|copysign)f?)\s*\("
 )
 _LINE_DIRECTIVE = re.compile(r'\s*#\s*line\s+\d+\s+".*"\s*')
 _ASSERT_HEADER = re.compile(r'\s*#\s*include\s*[<"]assert\.h[>"].*')

@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial, update_wrapper
 
+from tilery.backends.cpu.debugging import keep_names
 from tilery.backends.cpu.fuse import fuse_loops
 from tilery.backends.cpu.gemm import lower_gemms
 from tilery.backends.cpu.legalize import legalize_arithmetic, lower_block_atomics, refuse_unsupported_types
 from tilery.backends.cpu.prefetch import prefetch_rows
 from tilery.backends.cpu.threads import split_threads
 from tilery.backends.cpu.tile_ops import lower_tile_ops
+from tilery.backends.cpu.unwritten import clear_unwritten_tiles
 from tilery.backends.cpu.vectorize import vectorize
 from tilery.ir import PrimFunc
 from tilery.passes.check_races import check_races
@@ -22,7 +24,7 @@ from tilery.passes.version_loops import version_loops
 from tilery.targets.cpu import CpuModel
 
 
-def pipeline(cpu: CpuModel) -> list[Pass]:
+def pipeline(cpu: CpuModel, *, debug_symbols: bool = False) -> list[Pass]:
     def for_cpu(step: Callable[[PrimFunc, CpuModel], PrimFunc]) -> Pass:
         return update_wrapper(partial(step, cpu=cpu), step)  # type: ignore[call-arg]
 
@@ -30,6 +32,7 @@ def pipeline(cpu: CpuModel) -> list[Pass]:
         refuse_unsupported_types,
         simplify,  # Writes out names in indices, which every analysis below reads.
         check_races,
+        clear_unwritten_tiles,
         split_threads,  # Needs whole tile operations, to tell them from per-thread code.
         for_cpu(lower_gemms),  # Turns copies into packing, so it precedes their lowering.
         lower_tile_ops,
@@ -43,6 +46,8 @@ def pipeline(cpu: CpuModel) -> list[Pass]:
         guard_accesses,
         for_cpu(vectorize),  # Last: it turns guards into masks, and its accesses are raw addresses.
     ]
+    if debug_symbols:  # Statements then run in the order of their lines, and tiles stay whole.
+        steps = [keep_names, *(step for step in steps if step is not fuse_loops)]
     # A trusted launch is plain serial loops already, and needs no guards.
     return [step if step in (legalize_arithmetic, steps[-1]) else _unless_trusted(step) for step in steps]
 

@@ -12,6 +12,7 @@ from tilery import dtypes
 from tilery.backends.interpreter import access, operators, tiles
 from tilery.backends.interpreter.expressions import bound, branch, evaluate
 from tilery.backends.interpreter.independence import Sharing
+from tilery.backends.interpreter.printing import print_lines
 from tilery.backends.interpreter.races import IterationLog
 from tilery.backends.interpreter.state import Block
 from tilery.backends.interpreter.values import (
@@ -234,6 +235,7 @@ _RULES: dict[type[nodes.Stmt], Callable[[Block, Any, Lanes], Mask | None]] = {
     nodes.Atomic: _atomic,
     nodes.Evaluate: _barrier,
     nodes.Assert: _assert,
+    nodes.Print: print_lines,
     nodes.If: _if,
     nodes.For: _for,
     nodes.While: _while,

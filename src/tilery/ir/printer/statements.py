@@ -141,6 +141,8 @@ class StatementPrinter(ExpressionPrinter):
                 self.line("T.sync_threads()" if is_barrier else call_text("T.ir.evaluate", self.expr(call)))
             case nodes.Assert(condition, message):
                 self.line(f"assert {self._condition(condition)}, {quoted(message)}")
+            case nodes.Print():
+                self.line(self._print_call(node))
             case nodes.If():
                 self._if(node)
             case nodes.For():
@@ -163,6 +165,15 @@ class StatementPrinter(ExpressionPrinter):
             case _:
                 assert isinstance(node, nodes.TileOp), node
                 self.line(tile_operation(self, node))
+
+    def _print_call(self, node: nodes.Print) -> str:
+        values = list(map(self.expr, node.values))
+        match node.texts:
+            case (message,):
+                return call_text("T.print", msg=quoted(message))
+            case (label, "") if not label or (label.endswith(": ") and label != ": "):
+                return call_text("T.print", *values, msg=quoted(label[:-2]) if label else None)
+        return call_text("T.ir.print", f"[{', '.join(map(quoted, node.texts))}]", *values)
 
     def _allocation(self, buffer: Buffer, is_output: bool) -> str:
         scope = buffer.scope

@@ -11,7 +11,6 @@ from tilery.arith import Analyzer
 from tilery.backends.cpu.strides import cheapest_last, stride
 from tilery.backends.cpu.threads.conflicts import threads_interfere
 from tilery.backends.cpu.threads.storage import place_per_thread, privatize
-from tilery.backends.cpu.threads.variance import Variance, is_per_thread
 from tilery.errors import CompileError
 from tilery.ir import (
     Allocate,
@@ -33,6 +32,7 @@ from tilery.ir import (
     Node,
     Parallel,
     PrimFunc,
+    Print,
     Scope,
     Stmt,
     TileOp,
@@ -40,12 +40,13 @@ from tilery.ir import (
     While,
     build,
 )
-from tilery.ir.effects import accesses, commute, memory_read, own_accesses
+from tilery.ir.effects import accesses, commute, memory_read, own_accesses, prints
 from tilery.ir.traversal import fresh_copy, map_children, rewrite, walk
 from tilery.passes.remarks import remark
 from tilery.passes.scoped import analyzer_for, inside, throughout
 from tilery.passes.simplify import escaping_jumps, simplify_body
 from tilery.passes.tile_loops import ElementOp, as_loops, serial_nest
+from tilery.passes.variance import Variance, is_per_thread
 
 _ZERO = build.index(0)
 
@@ -173,7 +174,7 @@ class _Splitter:
 
     def _fits_thread_loop(self, node: Stmt) -> bool:
         if escaping_jumps(node) or any(
-            isinstance(inner, Parallel | TileOp)
+            isinstance(inner, Parallel | TileOp | Print)
             or (isinstance(inner, Allocate) and not is_per_thread(inner.buffer))
             for inner in walk(node)
         ):
@@ -216,8 +217,11 @@ class _Splitter:
             node = pending.pop()
             if isinstance(node, Allocate | DeclBuffer):
                 done.append(node)
+            elif isinstance(node, Print):  # Alone, so that lines come in the order of lockstep.
+                flush()
+                done.append(node if self._is_uniform(node) else self._for_threads((node,), mask))
             elif self._is_uniform(node):
-                if escaping_jumps(node) or not commute(node, tuple(run)):
+                if escaping_jumps(node) or prints(node) or not commute(node, tuple(run)):
                     flush()
                 done.append(node)
             elif self._fits_thread_loop(node):
