@@ -65,11 +65,15 @@ def _run(
     ] = False,
     bench: Annotated[bool, typer.Option("--bench", help="Print the time, and GFLOP/s or GB/s.")] = False,
     seed: Annotated[int, typer.Option(min=0, help="For the inputs that are made up.")] = 0,
+    source: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Run this edited source in place of the generated one.")
+    ] = None,
+    sanitize: Annotated[bool, typer.Option("--sanitize", help="Run under AddressSanitizer.")] = False,
     as_json: Json = False,
 ) -> None:
     """Run a kernel on .npy files or on made-up inputs."""
-    lists = (assignments or [], inputs or [], outputs or [])
-    raise typer.Exit(conclude(lambda: run(reference, *lists, target, check, bench, seed), as_json))
+    given = (reference, assignments or [], inputs or [], outputs or [])
+    raise typer.Exit(conclude(lambda: run(*given, target, check, bench, seed, source, sanitize), as_json))
 
 
 @app.command("show")

@@ -22,6 +22,7 @@ from tilery.cli.assignments import parse_values, split_assignments
 from tilery.cli.npy import read_array
 from tilery.cli.reporting import UsageError, choices_hint
 from tilery.cli.user_files import load_kernel, running_user_code
+from tilery.compiler.editing import Edit, with_edit
 from tilery.errors import TargetError
 from tilery.ir import PrimFunc
 from tilery.jit import JITFunction
@@ -42,9 +43,13 @@ class Program:
     assumed: Mapping[str, Any]  # the sizes and scalars that nobody gave
     files: Mapping[str, InputFile]
     arguments: Mapping[str, Any]  # the compile-time ones, and the constants
+    edit: Edit | None = None  # of a kernel that the user's file has edited already
 
     def compile(self, target: TargetLike) -> Kernel:
-        return compile(self.func, target=target, **self.options)
+        kernel = compile(self.func, target=target, **self.options)
+        if self.edit is None or kernel.target.kind == "interpreter":
+            return kernel
+        return Kernel(with_edit(kernel.artifact, self.edit))
 
 
 class _Traced(NamedTuple):
@@ -53,6 +58,7 @@ class _Traced(NamedTuple):
     options: Mapping[str, Any] = {}
     arguments: Mapping[str, Any] = {}
     assumed: Mapping[str, int] = {}
+    edit: Edit | None = None
 
 
 class Loaded(NamedTuple):
@@ -98,7 +104,17 @@ def program_of(loaded: Loaded, given: Mapping[str, Any]) -> Program:
     scalars, made_up_scalars = choose_scalars(params, given | sizes)
     values = sizes | scalars
     assumed = {**traced.assumed, **{key: values[key] for key in made_up_sizes + made_up_scalars}}
-    return Program(name, traced.func, chosen_target, traced.options, values, assumed, files, traced.arguments)
+    return Program(
+        name,
+        traced.func,
+        chosen_target,
+        traced.options,
+        values,
+        assumed,
+        files,
+        traced.arguments,
+        traced.edit,
+    )
 
 
 def _trace(name: str, kernel: Any, given: Mapping[str, Any], files: Mapping[str, InputFile]) -> _Traced:
@@ -118,12 +134,14 @@ def _trace(name: str, kernel: Any, given: Mapping[str, Any], files: Mapping[str,
 def _as_traced(value: object) -> _Traced | None:
     if isinstance(value, Kernel):
         out_idx = None if value.prim_func.outputs else value.out_idx
-        options = {
+        options: dict[str, Any] = {
             "out_idx": out_idx,
             "pass_configs": value.pass_configs,
             "compile_flags": value.compile_flags,
         }
-        return _Traced(value.prim_func, value.target, options | {"settings": value.artifact.options.settings})
+        options["settings"] = value.artifact.options.settings
+        edit = Edit(value.kernel_source, value.artifact.edited_file) if value.is_edited else None
+        return _Traced(value.prim_func, value.target, options, edit=edit)
     if isinstance(value, IRModule):
         return _Traced(value.entry())
     return _Traced(value) if isinstance(value, PrimFunc) else None

@@ -5,9 +5,10 @@ from __future__ import annotations
 import contextlib
 import difflib
 import json
+import os
 import sys
 import warnings
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
 from tilery.errors import ArgumentError, TileryError
@@ -30,7 +31,7 @@ def conclude(command: Callable[[], Report], as_json: bool) -> int:
     """Run `command`, print its outcome, and give the exit status."""
     try:
         # Whatever the user's file prints must not mix with the report.
-        with contextlib.redirect_stdout(sys.stderr), warnings.catch_warnings():
+        with contextlib.redirect_stdout(sys.stderr), _c_output_aside(as_json), warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
             report = command()
     except MemoryError as error:
@@ -39,6 +40,21 @@ def conclude(command: Callable[[], Report], as_json: bool) -> int:
         return _fail(error, as_json)
     print(_json(report.ok, report.data) if as_json else report.text.rstrip("\n"))
     return SUCCESS if report.ok else FAILURE
+
+
+@contextlib.contextmanager
+def _c_output_aside(is_wanted: bool) -> Iterator[None]:
+    """Send what a kernel prints to standard error."""
+    if not is_wanted:
+        yield
+        return
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        os.dup2(saved, 1)
+        os.close(saved)
 
 
 def _fail(error: TileryError, as_json: bool) -> int:

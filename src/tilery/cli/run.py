@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import io
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -15,11 +17,14 @@ from tilery.cli.check import Comparison, compare, tolerance_for
 from tilery.cli.npy import check_writable, write_array
 from tilery.cli.programs import Program, prepare
 from tilery.cli.reporting import Report, UsageError, choices_hint
+from tilery.compiler.editing import read_edit, with_edit
 from tilery.dtypes import DType
+from tilery.errors import FormatError
 from tilery.ir import Buffer
 from tilery.ir.effects import memory_written
 from tilery.ir.evaluate import Array
 from tilery.kernel import Kernel
+from tilery.kernel.arguments import ArgumentChecker
 from tilery.profiler import do_bench
 from tilery.profiler.supply import copy_of
 from tilery.profiler.work import bytes_moved, gemm_flops
@@ -38,14 +43,16 @@ def run(
     check: bool,
     bench: bool,
     seed: int,
+    source: str | None,
+    sanitize: bool,
 ) -> Report:
     outputs = {name: Path(path) for name, path in split_assignments(output_files, "-o NAME=FILE").items()}
     program = prepare(reference, assignments, input_files, target)
-    kernel = program.compile(program.target)
+    kernel = _edited(program, source, sanitize)
     _check_files(program, kernel, outputs)
     positions = [position for position in range(len(kernel.params)) if position not in kernel.out_idx]
     inputs = make_inputs(program.func, positions, program.values, program.files, seed)
-    results = _call(kernel, inputs)
+    results = _call(kernel, inputs, sanitize=sanitize)
 
     lines = [_heading(program, kernel)]
     lines += [f"{name}: {array.dtype} {list(array.shape)}" for name, array in results.items()]
@@ -59,6 +66,12 @@ def run(
         },
         "remarks": kernel.remarks,
     }
+    if kernel.is_edited:
+        data["source"] = kernel.artifact.edited_file
+        lines.insert(1, f"source: {data['source']}")
+    if sanitize:
+        data["sanitize"] = {"passed": True}
+        lines.append("sanitize passed: every access is in range")
     passed = True
     if check:
         comparisons = _check(program, inputs, results)
@@ -74,6 +87,21 @@ def run(
             lines.append(f"wrote {name} to {path}")
         data["files"] = {name: str(path) for name, path in outputs.items()}
     return Report("\n".join(lines), data, passed)
+
+
+def _edited(program: Program, source: str | None, sanitize: bool) -> Kernel:
+    if (source is not None or sanitize) and program.target.kind == "interpreter":
+        raise UsageError(
+            f"{'--sanitize' if source is None else '--source'} is for compiled kernels, "
+            "and the interpreter has no C source",
+            hint="use --target cpu, and --check to compare with the interpreter",
+        )
+    try:
+        edit = None if source is None else read_edit(source)
+    except FormatError as error:
+        raise UsageError(error.message, hint=error.hint) from None
+    kernel = program.compile(program.target)
+    return kernel if edit is None else Kernel(with_edit(kernel.artifact, edit))
 
 
 def _heading(program: Program, kernel: Kernel) -> str:
@@ -101,11 +129,17 @@ def _check_files(program: Program, kernel: Kernel, outputs: Mapping[str, Path]) 
         raise UsageError("two results would be written to one file", hint="give each -o a file of its own")
 
 
-def _call(kernel: Kernel, inputs: Mapping[str, Any]) -> dict[str, Array]:
+def _call(kernel: Kernel, inputs: Mapping[str, Any], *, sanitize: bool = False) -> dict[str, Array]:
     """The results by name. `inputs` stay as they are."""
     arguments = _fresh(kernel, inputs)
-    returned = kernel(*arguments.values())
-    outputs = [returned] if len(kernel.out_idx) == 1 else returned or []
+    if sanitize:
+        from tilery.backends.cpu.sanitizer import run_sanitized
+
+        checked = ArgumentChecker(kernel.artifact.plan).check(tuple(arguments.values()))
+        outputs = run_sanitized(kernel.artifact, checked.inputs)
+    else:
+        returned = kernel(*arguments.values())
+        outputs = [returned] if len(kernel.out_idx) == 1 else returned or []
     arguments.update(zip((kernel.params[position].name for position in kernel.out_idx), outputs, strict=True))
     return {name: arguments[name] for name in _result_names(kernel)}
 
@@ -116,7 +150,8 @@ def _fresh(kernel: Kernel, inputs: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _check(program: Program, inputs: Mapping[str, Any], results: Mapping[str, Array]) -> list[Comparison]:
-    expected = _call(program.compile("interpreter"), inputs)
+    with contextlib.redirect_stdout(io.StringIO()):  # The first run has printed the kernel's lines.
+        expected = _call(program.compile("interpreter"), inputs)
     return [
         compare(name, result, expected[name], tolerance_for(program.func, DType(result.dtype)))
         for name, result in results.items()

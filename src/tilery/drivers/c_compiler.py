@@ -103,6 +103,11 @@ def find_c_compiler(arch: str | None = None) -> CCompiler:
     return _find(arch or host_arch(), settings.c_compiler(), os.environ.get("PATH"))
 
 
+def system_c_compilers() -> list[CCompiler]:
+    """Every compiler that is found for this machine, whatever TILERY_CC says."""
+    return [found for command in _candidates(host_arch()) if (found := _probe(command, host_arch()))]
+
+
 def compiler_identity(arch: str) -> list[object]:
     """Changes when `find_c_compiler` may give another compiler or another version. It runs none."""
     chosen = settings.c_compiler()
