@@ -68,11 +68,11 @@ def _depth(loop: For) -> int:
     return 1 + max((_depth(inner) for inner in walk(loop.body) if isinstance(inner, For)), default=0)
 
 
-def _wishes(loop: For, known: Analyzer) -> list[Expr]:
+def _wishes(loop: For, known: Analyzer) -> list[Call]:
     """The comparisons in `loop` that are expected to hold in all but the edge tiles."""
     finder = _WishFinder()
     finder.visit(loop, known)
-    return list(dict.fromkeys(finder.wishes))
+    return [wish for wish in dict.fromkeys(finder.wishes) if isinstance(wish, Call)]
 
 
 class _WishFinder(ScopedRewriter):
@@ -146,7 +146,6 @@ def _interior_condition(loop: For, known: Analyzer) -> Expr:
         return reads_memory(term) or not inner.isdisjoint(free_vars(term))
 
     for wish in _wishes(loop, known):
-        assert isinstance(wish, Call)
         low, high = wish.args if wish.op in ("lt", "le") else reversed(wish.args)
         slack = ranges.linear(high) - ranges.linear(low) - (wish.op in ("lt", "gt"))
         moving, fixed = _at_worst_iteration(slack, loops, ranges).partition(changes)
