@@ -12,8 +12,8 @@ from tilery.dtypes import float64, int32, int64
 from tilery.formats import Format
 from tilery.notation import numbers
 from tilery.notation.code import FALSE, ONE, TRUE, ZERO, Array, Code, Scalar, ScalarLike, select
-from tilery.notation.iteration import Range
 from tilery.notation.levels import Storage, Values, values_shape
+from tilery.notation.merging import Range
 from tilery.notation.nests import Context, Coordinates, Sink
 from tilery.notation.numbers import Number
 from tilery.notation.terms import Read

@@ -6,14 +6,14 @@ from collections.abc import Mapping, Sequence
 from functools import reduce
 
 from tilery.dtypes import float64, int64
-from tilery.notation.code import ONE, ZERO, Code, Scalar, maximum, minimum, scalar
-from tilery.notation.costs import trailing_dense
-from tilery.notation.iteration import Range
+from tilery.notation.code import ONE, ZERO, Code, Scalar, bit_length, call, maximum, minimum, scalar
+from tilery.notation.costs import is_vector_index
 from tilery.notation.levels import Storage
-from tilery.notation.terms import Indices, Loop, Read, Tensor, Term, fold_pattern, parts_of, reads_of
+from tilery.notation.merging import Range
+from tilery.notation.terms import Indices, Loop, Read, Tensor, Term, fold_pattern, parts_of
 
 # In trips of a scalar loop: a few microseconds, which is what handing work to another thread takes.
-TRIPS_PER_CHUNK = 6000
+TRIPS_PER_CHUNK = 4000
 MAX_CHUNKS = 256
 _LANES = 6  # how much faster a dense loop is
 
@@ -25,8 +25,7 @@ def estimate_work(
 
     def trips(index: str, term: Term) -> Scalar:
         extent = sizes[index].to(float64)
-        holders = [read for read in reads_of(term) if index in read.free]
-        if all(index in trailing_dense(read) for read in holders):
+        if is_vector_index(index, term):
             return extent if index == loops[0] and len(loops) > 1 else extent / _LANES + 1
 
         def leaf(node: Term) -> Scalar | None:
@@ -63,8 +62,10 @@ def estimate_work(
 
 
 def count_chunks(code: Code, work: Scalar, *limits: Scalar) -> Scalar:
-    wanted = minimum(work / TRIPS_PER_CHUNK, MAX_CHUNKS, *(limit.to(float64) for limit in limits))
-    return code.let("chunks", maximum(wanted, 1).to(int64))
+    """A power of two, which most thread counts divide. More work gives both more chunks and larger ones."""
+    most = code.let("most_chunks", work / TRIPS_PER_CHUNK)
+    wanted = minimum(most, call("sqrt", most * 3), MAX_CHUNKS, *(limit.to(float64) for limit in limits))
+    return code.let("chunks", 1 << (bit_length(maximum(wanted, 1).to(int64)) - 1))
 
 
 def share(total: Scalar, chunk: Scalar, chunks: Scalar) -> Scalar:

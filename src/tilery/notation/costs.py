@@ -6,7 +6,7 @@ import math
 from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
-from tilery.notation.terms import Indices, Read, Sum, Term, fold_pattern, is_full
+from tilery.notation.terms import Indices, Read, Sum, Term, fold_pattern, is_full, reads_of
 
 _LONG = 1e5  # an index along which some operand is sparse
 _SHORT = 100.0  # any other
@@ -32,6 +32,11 @@ class Path(NamedTuple):
 def trailing_dense(read: Read) -> Indices:
     """The indices of the dense levels that no sparse level follows."""
     return read.by_level[len(read.tensor.format.levels.rstrip("d")) :]
+
+
+def is_vector_index(index: str, term: Term) -> bool:
+    """Whether a loop over `index` leaves the pattern of `term` the same in each trip."""
+    return all(index in trailing_dense(read) for read in reads_of(term) if index in read.free)
 
 
 def leading_dense(read: Read) -> Indices:

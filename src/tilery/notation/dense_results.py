@@ -11,8 +11,8 @@ from tilery.dtypes import float64, int8
 from tilery.notation import numbers
 from tilery.notation.chunks import chunk_range, count_chunks
 from tilery.notation.code import ONE, ZERO, Code, Scalar, maximum, scalar
-from tilery.notation.iteration import Range
 from tilery.notation.levels import Storage, Values, values_shape
+from tilery.notation.merging import Range
 from tilery.notation.nests import Context, Coordinates, Sink, launch_nest
 from tilery.notation.numbers import Number
 from tilery.notation.planner import Stage

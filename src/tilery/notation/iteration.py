@@ -1,21 +1,19 @@
-"""Loops that visit the entries of a term, and the term's value at each.
-
-A merge lattice has a point for each set of operands that may still hold entries, so it can be exponential.
-It is written out only for two operands. Otherwise one loop stands for all of its points: each operand has
-a flag that says whether it is present, and an absent one has no children.
-"""
+"""Walks down the operands of a term: where it is present, its value there, and its sums."""
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
+from functools import reduce
 from typing import NamedTuple
 
 from tilery.notation import numbers
-from tilery.notation.code import FALSE, TRUE, ZERO, Code, Scalar, all_of, any_of, maximum, minimum, select
-from tilery.notation.costs import trailing_dense
-from tilery.notation.levels import Cursor, Fiber, Storage
+from tilery.notation.code import FALSE, TRUE, ZERO, Code, Scalar, all_of, any_of, select
+from tilery.notation.costs import is_vector_index
+from tilery.notation.levels import Cursor, Storage
+from tilery.notation.merging import Merge, Range
 from tilery.notation.numbers import Number
 from tilery.notation.terms import (
     Apply,
@@ -27,14 +25,8 @@ from tilery.notation.terms import (
     fold_pattern,
     is_full,
     parts_of,
-    reads_of,
     walk,
 )
-
-
-class Range(NamedTuple):
-    low: Scalar
-    high: Scalar
 
 
 class _Total(NamedTuple):
@@ -127,7 +119,14 @@ class Walker:
 
     def _sum(self, term: Loop, point: Point) -> _Total:
         code = self._code
-        total = tuple(code.variable(f"sum_{term.index}", zero) for zero in numbers.constant(0, term.dtype))
+        # Two sums halve the chain of additions, which is what bounds a scalar loop over a long row.
+        is_scalar = not any(is_vector_index(index, term) for index in term.free)
+        in_pairs = is_scalar and term.dtype.kind == "f" and not _has_sums(term.body) and not is_full(term)
+        zero = numbers.constant(0, term.dtype)
+        totals = [
+            tuple(code.variable(f"sum_{term.index}", part) for part in zero) for _ in range(1 + in_pairs)
+        ]
+        turns = itertools.cycle(totals)
         found = code.variable(f"found_{term.index}", FALSE)
         always = self.presence(term.body, point) == TRUE
 
@@ -136,11 +135,14 @@ class Walker:
             always &= self.presence(term.body, inner) == TRUE
             with self.where_present(term.body, inner) as here:
                 always &= len(here.totals) == len(point.totals)
-                for place, part in zip(total, self.value(term.body, here, is_present=True), strict=True):
+                for place, part in zip(
+                    next(turns), self.value(term.body, here, is_present=True), strict=True
+                ):
                     code.add_to(place, part)
                 code.set(found, TRUE)
 
-        runs = self.iterate(term.index, term.body, point, visit)
+        runs = self.iterate(term.index, term.body, point, visit, in_pairs=in_pairs)
+        total = tuple(reduce(Scalar.__add__, parts) for parts in zip(*totals, strict=True))
         # A flag that no loop carries costs nothing in a vector loop around this one.
         return _Total(TRUE if is_full(term) else runs if always and runs is not None else found, total)
 
@@ -168,7 +170,14 @@ class Walker:
     # Loops
 
     def iterate(
-        self, index: str, term: Term, point: Point, visit: Visit, within: Range | None = None
+        self,
+        index: str,
+        term: Term,
+        point: Point,
+        visit: Visit,
+        within: Range | None = None,
+        *,
+        in_pairs: bool = False,
     ) -> Scalar | None:
         """Visit in ascending order the coordinates at which `term` may have entries.
 
@@ -202,9 +211,17 @@ class Walker:
                     cursors[read] = cursor
                 visit(Point(coordinates, cursors, outer.totals, frozenset({term} if is_present else ())))
 
-            return _Merge(
-                self, code, index, term, outer, fibers, within or Range(ZERO, self._sizes[index]), enter
-            ).emit()
+            def leaf_presence(node: Term) -> Scalar | None:
+                return self.presence(node, outer) if isinstance(node, Read) or node in outer.totals else None
+
+            bounds = within or Range(ZERO, self._sizes[index])
+            is_innermost = term.free.issubset({*outer.coordinates, index}) and not _has_sums(term)
+            merge = Merge(code, index, term, fibers, bounds, leaf_presence, enter)
+            return merge.emit(is_innermost=is_innermost, in_pairs=in_pairs)
+
+
+def _has_sums(term: Term) -> bool:
+    return any(isinstance(node, Loop) for node in walk(term))
 
 
 def _pending_reads(term: Term, point: Point) -> dict[Read, None]:
@@ -212,135 +229,3 @@ def _pending_reads(term: Term, point: Point) -> dict[Read, None]:
         return {term: None}
     parts = () if isinstance(term, Loop) and term in point.totals else parts_of(term)
     return {read: None for part in parts for read in _pending_reads(part, point)}
-
-
-@dataclass(frozen=True)
-class _Merge:
-    """One loop over the `fibers` of the operands that are sparse in `index`."""
-
-    walker: Walker
-    code: Code
-    index: str
-    term: Term
-    point: Point
-    fibers: Mapping[Read, Fiber]
-    range: Range
-    enter: Callable[..., None]
-
-    def emit(self) -> Scalar | None:
-        if self._presence_with(set()) == TRUE or not self.fibers:
-            self._over_all_coordinates()
-            return None
-        if len(self.fibers) == 1 and self._presence_with(set()) == FALSE:
-            ((read, fiber),) = self.fibers.items()
-            with fiber.each(self.code, self.index) as (coordinate, child):
-                self.enter(coordinate, {read: child})
-            return fiber.begin < fiber.end
-        is_union = self._presence_with(set()) == FALSE and all(
-            self._presence_with({read}) == TRUE for read in self.fibers
-        )
-        is_innermost = not any(
-            isinstance(node, Loop) for node in walk(self.term)
-        ) and self.term.free.issubset({*self.point.coordinates, self.index})
-        if is_union and is_innermost and len(self.fibers) == 2:
-            self._two_way_union()
-        else:
-            self._leapfrog(is_union)
-        return None
-
-    def _presence_with(self, present: set[Read]) -> Scalar:
-        children = {
-            read: replace(fiber.parent, present=TRUE if read in present else FALSE)
-            for read, fiber in self.fibers.items()
-        }
-        return self.walker.presence(
-            self.term, replace(self.point, cursors={**self.point.cursors, **children})
-        )
-
-    def _places(self) -> dict[Read, Scalar]:
-        return {
-            read: self.code.variable(f"{fiber.name}_at", fiber.begin) for read, fiber in self.fibers.items()
-        }
-
-    def _take(self, places: Mapping[Read, Scalar], coordinate: Scalar) -> dict[Read, Cursor]:
-        return {
-            read: fiber.take(self.code, places[read], coordinate, fiber.holds(places[read], coordinate))
-            for read, fiber in self.fibers.items()
-        }
-
-    def _over_all_coordinates(self) -> None:
-        places = self._places()
-        is_dense = all(
-            self.index in trailing_dense(read) for read in reads_of(self.term) if self.index in read.free
-        )
-        with self.code.loop(self.index, *self.range, vectorized=is_dense) as coordinate:
-            self.enter(coordinate, self._take(places, coordinate))
-
-    def _two_way_union(self) -> None:
-        """The lattice of a sum: a loop while both have entries, and then one for the rest of each."""
-        code, places = self.code, self._places()
-
-        def step(coordinate: Scalar, *present: Read) -> None:
-            children = {
-                read: fiber.take(code, places[read], coordinate, TRUE)
-                if read in present
-                else replace(fiber.parent, level=len(read.by_level), stop=None, present=FALSE)
-                for read, fiber in self.fibers.items()
-            }
-            self.enter(coordinate, children)
-
-        a, b = self.fibers
-        remains = {read: places[read] < fiber.end for read, fiber in self.fibers.items()}
-        with code.while_(all_of(remains.values())):
-            left, right = (
-                code.let(f"{self.index}{fiber.name}", fiber.coordinate(places[read]))
-                for read, fiber in self.fibers.items()
-            )
-            with code.when(left.equals(right)):
-                step(left, a, b)
-            with code.otherwise():
-                with code.when(left < right):
-                    step(left, a)
-                with code.otherwise():
-                    step(right, b)
-        for read, fiber in self.fibers.items():
-            with code.while_(remains[read]):
-                step(code.let(self.index, fiber.coordinate(places[read])), read)
-
-    def _leapfrog(self, is_union: bool) -> None:
-        """Go to the least coordinate that the pattern allows: the minimum over a sum, the maximum over a product."""
-        code, places, (low, high) = self.code, self._places(), self.range
-        least = code.variable(f"least_{self.index}", low)
-        with code.while_(TRUE):
-            heads = {
-                read: code.let(
-                    f"{self.index}{fiber.name}",
-                    select(places[read] < fiber.end, fiber.coordinate(places[read]), high),
-                )
-                for read, fiber in self.fibers.items()
-            }
-
-            def candidate(node: Term) -> Scalar | None:
-                if isinstance(node, Read) and node in heads:
-                    return heads[node]
-                is_leaf = isinstance(node, Read) or node in self.point.totals
-                return select(self.walker.presence(node, self.point), least, high) if is_leaf else None
-
-            def latest(parts: list[Scalar]) -> Scalar:
-                return maximum(*[part for part in parts if part != least] or [least])
-
-            found = fold_pattern(self.term, candidate, latest, lambda parts: minimum(*parts))
-            coordinate = code.let(self.index, minimum(*heads.values()) if is_union else found)
-            code.break_if(coordinate >= high)
-            code.set(least, coordinate + 1)
-            if is_union:
-                children = {
-                    read: fiber.take(code, places[read], coordinate, heads[read].equals(coordinate))
-                    for read, fiber in self.fibers.items()
-                }
-            else:
-                for read, fiber in self.fibers.items():
-                    fiber.seek(code, places[read], coordinate)
-                children = self._take(places, coordinate)
-            is_masked = any(read.tensor.is_masked for read in reads_of(self.term))
-            self.enter(coordinate, children, is_present=is_union and not is_masked)

@@ -210,6 +210,16 @@ class Fiber:
             with code.loop(f"p{self.name}", self.begin, self.end) as at:
                 yield code.let(index, self.coordinate(at)), self._child(at)
 
+    def in_pairs(self, code: Code, index: str) -> Iterator[tuple[Scalar, Cursor]]:
+        """The children of a plain compressed level: two in each trip of a loop, and then the odd one."""
+        at = code.variable(f"p{self.name}", self.begin)
+        with code.while_(at + 1 < self.end):
+            for place in (at, at + 1):
+                yield code.let(index, self.coordinate(place)), self._child(place)
+            code.add_to(at, 2)
+        with code.when(at < self.end):
+            yield code.let(index, self.coordinate(at)), self._child(at)
+
     def _child(self, position: Scalar) -> Cursor:
         return Cursor(self.parent.storage, self.parent.level + 1, position)
 

@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from tilery.dtypes import DType
 from tilery.notation.chunks import chunk_range, estimate_work
 from tilery.notation.code import ONE, ZERO, Code, Scalar
-from tilery.notation.iteration import Point, Range, Walker
+from tilery.notation.iteration import Point, Walker
 from tilery.notation.levels import Storage
+from tilery.notation.merging import Range
 from tilery.notation.numbers import Number
 from tilery.notation.planner import Stage
 from tilery.notation.terms import Tensor, reads_of
@@ -43,6 +44,10 @@ class Sink:
         """Around the body of the loop over `index`."""
         return nullcontext()
 
+    def versions(self, depth: int) -> Iterator[None]:
+        """Yields for each copy that is wanted of the loops from `depth` inwards."""
+        yield
+
     def put(self, coordinates: Coordinates, value: Number) -> None:
         raise NotImplementedError
 
@@ -59,7 +64,8 @@ def launch_nest(context: Context, stage: Stage, chunks: Scalar, sink: Sink) -> N
                 with sink.enter(stage.loops[depth], inner.coordinates):
                     descend(inner)
 
-            walker.iterate(stage.loops[depth], body, point, visit, within)
+            for _ in sink.versions(depth):
+                walker.iterate(stage.loops[depth], body, point, visit, within)
         elif sink.takes_zeros:
             sink.put(point.coordinates, walker.value(body, walker.run_sums(body, point)))
         else:

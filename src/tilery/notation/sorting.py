@@ -16,8 +16,8 @@ from tilery.notation import numbers
 from tilery.notation.assembly import scan_counts
 from tilery.notation.chunks import count_chunks, share
 from tilery.notation.code import ONE, ZERO, Array, Code, Scalar, bit_length, maximum, minimum, scalar, select
-from tilery.notation.iteration import Range
 from tilery.notation.levels import Storage, Values, values_shape
+from tilery.notation.merging import Range
 from tilery.notation.nests import Context, Coordinates, Sink, launch_nest
 from tilery.notation.numbers import Number
 from tilery.notation.planner import Method, Stage

@@ -13,16 +13,28 @@ from dataclasses import dataclass
 from tilery.dtypes import int64
 from tilery.notation import numbers
 from tilery.notation.assembly import OTHER_PATTERN, Appender
-from tilery.notation.code import FALSE, ZERO, Array, Code, Scalar, bit_length, call, maximum, minimum, select
-from tilery.notation.iteration import Range
+from tilery.notation.code import (
+    FALSE,
+    TRUE,
+    ZERO,
+    Array,
+    Code,
+    Scalar,
+    bit_length,
+    call,
+    maximum,
+    minimum,
+    select,
+)
 from tilery.notation.levels import Values, values_shape
+from tilery.notation.merging import Range
 from tilery.notation.nests import Context, Coordinates, Sink
 from tilery.notation.numbers import Number
 from tilery.notation.planner import Stage
 from tilery.notation.terms import Read, Term, fold_pattern, reads_of
 
 _FIBONACCI = 0x1E3779B97F4A7C15
-_RANKED = 32  # rows up to this long are sorted by counting smaller coordinates, with no branch
+_RANKED = 96  # rows up to this long are sorted by counting smaller coordinates, with no branch
 _GROUP = 16  # coordinates that one step of that compares
 
 
@@ -54,6 +66,7 @@ def plan_capacity(context: Context, stage: Stage) -> Capacity:
 class Workspace(Sink):
     def __init__(self, context: Context, stage: Stage, capacity: Capacity, rows: Appender) -> None:
         self._context, self._code, self._capacity, self._rows = context, context.code, capacity, rows
+        self._is_hashed = capacity.is_hashed
         self._dtype = stage.target.dtype
         *self._outer, self._index = stage.target.by_level
 
@@ -91,6 +104,19 @@ class Workspace(Sink):
                 stack.enter_context(self._row(coordinates))
             yield
 
+    def versions(self, depth: int) -> Iterator[None]:
+        # Hashing would take the registers of the plain loop, even where it does not run.
+        if depth != len(self._outer) or self._capacity.is_hashed == FALSE:
+            yield
+            return
+        with self._code.when(self._capacity.is_hashed):
+            self._is_hashed = TRUE
+            yield
+        with self._code.otherwise():
+            self._is_hashed = FALSE
+            yield
+        self._is_hashed = self._capacity.is_hashed
+
     def put(self, coordinates: Coordinates, value: Number) -> None:
         code, coordinate = self._code, coordinates[self._index]
         slot = self._slot(coordinate)
@@ -101,10 +127,10 @@ class Workspace(Sink):
 
     def _slot(self, coordinate: Scalar) -> Scalar:
         code, capacity = self._code, self._capacity
-        if capacity.is_hashed == FALSE:
+        if self._is_hashed == FALSE:
             return coordinate
         slot = code.variable("slot", coordinate)
-        with code.when(capacity.is_hashed):
+        with code.when(self._is_hashed):
             code.set(
                 slot, ((coordinate * _FIBONACCI) >> (65 - bit_length(capacity.slots))) & (capacity.slots - 1)
             )
@@ -119,6 +145,12 @@ class Workspace(Sink):
         self._count = code.variable("count", 0)
         yield
         count = code.let("length", self._count)
+        with code.when(count > 0):
+            self._hand_on(outer, count)
+            code.add_to(self._stamp, 1)
+
+    def _hand_on(self, outer: Coordinates, count: Scalar) -> None:
+        code = self._code
         if self._rows.needs_order:
             self._sort(count)
         with code.loop("entry", 0, count) as entry:
@@ -133,7 +165,6 @@ class Workspace(Sink):
             with self._rows.enter(self._index, coordinates):
                 self._rows.put(coordinates, self._sums[slot])
             self._sums.store(code, slot, numbers.constant(0, self._dtype))
-        code.add_to(self._stamp, count > 0)
 
     # From `found` to `sorted`
 
