@@ -172,3 +172,21 @@ def test_a_scan_runs_down_the_rows_and_stays_in_its_region():
     whole, part = count()
     assert whole.T.tolist() == [list(range(1, 33))] * 64
     assert part.T.tolist() == [[1] * 4 + [1, 2, 3, 4] + [1] * 24] * 64
+
+
+@pytest.mark.parametrize("source, result", [("int8", "int32"), ("int32", "uint64"), ("int64", "float32")])
+def test_the_most_negative_integer_has_its_magnitude_in_a_wider_result(source, result):
+    @tilery.jit
+    def magnitudes(A: T.Tensor(20, source)):
+        Out = T.empty(2, dtype=result)
+        with T.Kernel(1):
+            tile, out = T.alloc_shared(20, source), T.alloc_shared(2, result)
+            T.copy(A, tile)
+            T.reduce_absmax(tile, out[0:1])
+            T.reduce_abssum(tile, out[1:2])
+            T.copy(out, Out)
+        return Out
+
+    a = np.zeros(20, source)
+    a[3] = a[19] = least = np.iinfo(source).min
+    assert magnitudes(a).tolist() == [-least, -2 * least]

@@ -163,6 +163,10 @@ def _reduce_line(op: Reduce, kept: list[int], at: tuple[Var, ...]) -> Body:
     src, dst, step = op.src, op.dst, build.var("k")
     value: Expr = BufferLoad(src.buffer, element_at(src, [*kept, op.axis], [*at, step]))
     if op.absolute and value.dtype.kind != "bool":
+        if value.dtype.kind == "int" and value.dtype != dst.buffer.dtype:
+            # The most negative integer has no absolute value in its own type.
+            wider = dtypes.int32 if value.dtype.bits < 32 else dtypes.int64
+            value = build.cast(value, dst.buffer.dtype if dst.buffer.dtype.is_float else wider)
         value = build.call("abs", value)
     setup, update, total = _fold(op, value)
     indices = element_at(dst, dst.axes, at)

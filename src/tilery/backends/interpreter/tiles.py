@@ -186,7 +186,10 @@ def _multiply(a: Array, b: Array, a_source: DType, b_source: DType) -> Array:
 def _fold_input(block: Block, op: str, src: _Tile, dst: Buffer, absolute: bool = False) -> Vector:
     value: Value = _load(block, src)
     if absolute and src.buffer.dtype.kind != "bool":
-        value = operators.apply("abs", (value,), src.buffer.dtype, src.buffer.dtype)
+        # The most negative integer has no absolute value in its own type.
+        wide = dst.dtype if dst.dtype.is_float else dtypes.int64
+        signed = wide if src.buffer.dtype.kind == "int" else src.buffer.dtype
+        value = operators.apply("abs", (operators.convert(value, signed),), signed, signed)
     dtype = _accumulator_dtype(dst.dtype)
     value = operators.convert(operators.convert(value, dst.dtype), dtype)
     if isinstance(src.lanes.mask, bool):
