@@ -229,6 +229,14 @@ class Kernel:
 
         export_library(self, kernel_file)
 
+    # PyTorch
+
+    def as_torch_op(self, name: str, backward: Kernel | Callable[..., Any] | None = None) -> Any:
+        """This kernel as a custom operator, which autograd differentiates by `backward`."""
+        from tilery.interop import as_torch_op
+
+        return as_torch_op(self, name, backward)
+
     # Profiling
 
     def get_profiler(self, tensor_supply_type: TensorSupplyType | None = None) -> Profiler:
