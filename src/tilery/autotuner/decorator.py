@@ -150,7 +150,7 @@ def _shortcut_key(
         runs,
         Target.current(),
         os.environ.get("TILERY_TARGET"),
-        captured and tuple(map(_layout, captured)),
+        None if captured is None else tuple(map(_layout, captured)),
         *[_layout(value) if flag else key_of(value) for flag, value in zip(is_run_time, values, strict=True)],
     )
 

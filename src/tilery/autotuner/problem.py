@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,7 +18,7 @@ from tilery.autotuner.measuring.trial import Outcome
 from tilery.autotuner.options import TuningOptions
 from tilery.autotuner.workload import Supply
 from tilery.cache import program_digest
-from tilery.errors import ArgumentError, TileryError
+from tilery.errors import ArgumentError, TargetError, TileryError
 from tilery.ir import PrimFunc
 from tilery.jit import JITFunction
 from tilery.jit.styles import Request
@@ -86,7 +86,7 @@ class Problem:
                 else:
                     self._requests[candidate], candidate.func = result
 
-    def compile(self, candidates: Iterable[Candidate]) -> Iterator[Candidate]:
+    def compile(self, candidates: Iterable[Candidate]) -> Generator[Candidate, None, None]:
         """Gives each traced candidate once it has a kernel or an error."""
         pending = [each for each in candidates if each.kernel is None and each.error is None]
         limit_s = self.options.compile_timeout_s
@@ -162,7 +162,7 @@ class Problem:
         compile_options = {name: self.compile_options.get(name) for name in (PASS_CONFIGS, "compile_flags")}
         return {
             "kernel": self.name,
-            "source": digest(identify(self.function)),
+            "source": digest(identify(self.function, home=self.function.__module__)),
             "configs": digest(sorted(each.name for each in self.candidates)),
             "options": identify({name: value for name, value in compile_options.items() if value}),
             "checks": digest(identify((*checks, options.max_mismatched_ratio))) if options.checks else None,
@@ -206,7 +206,8 @@ class Problem:
                 else:
                     shape.append(self.supply.extent(func, positions, self.request.arguments, slot, axis))
             strides = [each for each in param.strides or () if isinstance(each, int) and has_static_shapes]
-            shapes[param.name] = [shape, strides] if strides else shape
+            dtype = param.dtype if has_static_shapes else ""
+            shapes[param.name] = f"{dtype}{shape}" + (f" by {strides}" if strides else "")
         kept = {name: value for name, value in arguments.items() if name not in left_out}
         return {"arguments": identify(kept), "shapes": shapes}
 
@@ -214,9 +215,9 @@ class Problem:
 def all_failed(
     name: str, configs: Sequence[Config], errors: Sequence[Exception | None], outcomes: Iterable[Outcome]
 ) -> Exception:
-    """The error for when no candidate is left. A wrong call stays an `ArgumentError`."""
+    """The error for when no candidate is left. A wrong call or a missing toolchain keeps its own."""
     failed = list(outcomes)
-    if len(set(failed)) == 1 and failed[0].status == "refused":
+    if len(set(failed)) == 1 and (failed[0].status == "refused" or isinstance(errors[0], TargetError)):
         return errors[0] or ArgumentError(failed[0].reason or "")
     lines = [f"  {config_text(config)}: {each.reason}" for config, each in zip(configs, failed, strict=True)]
     error = TuningError("\n".join([f"every config of {name} failed:", *lines]))

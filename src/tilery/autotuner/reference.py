@@ -12,11 +12,11 @@ import numpy as np
 from tilery.arrays import dense, pytorch
 from tilery.autotuner.measuring import host_lock
 from tilery.autotuner.measuring.snapshot import Snapshot
-from tilery.autotuner.measuring.trial import Results
+from tilery.autotuner.measuring.trial import Results, median_ms
 from tilery.autotuner.options import TuningOptions
 from tilery.autotuner.workload import Workload
 from tilery.errors import ArgumentError
-from tilery.profiler import do_bench, torch_assert_close
+from tilery.profiler import torch_assert_close
 from tilery.profiler.libraries import for_user, to_numpy
 
 
@@ -55,6 +55,16 @@ class Reference:
             except (AttributeError, TypeError):
                 raise refusal from None
 
+    @functools.cached_property
+    def _changed(self) -> list[int]:
+        """The positions of the arrays that the reference writes to."""
+        pairs = enumerate(zip(self.run.arguments, self._workload.arguments, strict=True))
+        return [
+            slot
+            for slot, (new, old) in pairs
+            if isinstance(new, np.ndarray) and new.tobytes() != old.tobytes()
+        ]
+
     def _call(self) -> _Run:
         arrays = self._inputs.thaw()
         arguments = self._for_user(arrays)
@@ -75,11 +85,12 @@ class Reference:
     def latency_ms(self) -> float | None:
         """A reference that checks nothing is only a yardstick, and its failure loses no search."""
         try:
-            self.run  # noqa: B018 (it may tune kernels of its own, so not under the lock)
-            arguments = self._for_user(self._inputs.thaw())
+            changed = self._changed  # Its first call may tune kernels of its own, so not under the lock.
+            arrays = self._inputs.thaw()
+            originals = [(arrays[slot], self._workload.arguments[slot]) for slot in changed]
+            budget = self._options.warmup, self._options.rep
             with host_lock.timing():
-                budget = self._options.warmup, self._options.rep
-                return float(do_bench(lambda: self._program(*arguments), *budget, return_mode="median"))
+                return median_ms(self._program, self._for_user(arrays), originals, *budget)
         except Exception:
             return None
 
@@ -132,7 +143,7 @@ class Reference:
         return [(*ours, theirs) for ours, theirs in zip(outputs, run.returned, strict=True)] + [
             (*ours, run.arguments[slot])
             for slot, ours in in_place.items()
-            if not outputs or run.arguments[slot].tobytes() != before[slot].tobytes()
+            if not outputs or slot in self._changed
         ]
 
 

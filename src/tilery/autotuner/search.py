@@ -1,4 +1,4 @@
-"""The search: compile every candidate, try each in turn, and let the closest play off."""
+"""The search: compile every candidate, probe each, time the promising, and let the closest play off."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from tilery.autotuner.configs import config_text
 from tilery.autotuner.measuring.station import home_station
-from tilery.autotuner.measuring.tasks import Answer, Entrant, Task, perform, ranking
+from tilery.autotuner.measuring.tasks import Answer, Entrant, Stage, Task, perform, ranking, within
 from tilery.autotuner.measuring.trial import Budget, Outcome
 from tilery.autotuner.problem import Candidate, Problem
 from tilery.autotuner.records import Record, Records, Row
@@ -24,8 +24,10 @@ from tilery.autotuner.workload import Workload
 from tilery.cache import machine_fingerprint
 from tilery.errors import ArgumentError
 
-# Each task holds a copy of the inputs, and knows only the times from before it was submitted.
+# Each task that waits in an executor holds a copy of the inputs.
 _MAX_TASKS = 32
+# A probe may have met a burst of noise. Candidates within this factor of the best get another, later.
+_SECOND_LOOK_FACTOR = 10
 # How often the play-off is submitted, in the hope of a machine like the caller's.
 _FINAL_TRIES = 3
 
@@ -51,14 +53,14 @@ class Search:
         problem = self._problem
         self._show("tracing", 0, len(problem.candidates))
         problem.trace(problem.candidates)
-        for machine in machines:
-            self._resume(self._records.load(machine, is_finished=False))
+        for each in machines:
+            self._resume(self._records.load(each, is_finished=False))
         with home_station(self._token) as station:
             if self._options.executor is None:
                 station.start()  # It is ready by the time the compilers are done.
             self._compile()
             self._enter()
-            self._try_each()
+            self._race()
             machine = self._play_off()
         for each in self._tables:
             self._records.discard_unfinished(each)
@@ -115,21 +117,37 @@ class Search:
             for each in members:
                 self._runners[each.name] = _Runner(Entrant(pickle.dumps(each.kernel), inputs), reference)
 
-    def _try_each(self) -> None:
+    def _race(self) -> None:
         tried = {name for table in self._tables.values() for name in table}
-        waiting = collections.deque(name for name in self._runners if name not in tried)
+        untried = [name for name in self._runners if name not in tried]
+        if not self._options.early_stop:
+            self._try_each(untried, Stage.TIMING)
+        else:
+            self._try_each(untried, Stage.PROBING)
+            self._try_each(self._only_probed(_SECOND_LOOK_FACTOR), Stage.PROBING)
+        factor = self._options.early_stop_factor if self._options.early_stop else math.inf
+        self._try_each(self._only_probed(factor), Stage.TIMING)
+
+    def _only_probed(self, factor: float) -> list[str]:
+        """Of the candidates within `factor` of the best on some kind of machine."""
+        tables = self._tables.values()
+        names = [
+            name for table in tables for name in within(factor, table) if table[name].status == "dropped"
+        ]
+        return [name for name in dict.fromkeys(names) if name in self._runners]
+
+    def _try_each(self, names: list[str], stage: Stage) -> None:
+        waiting = collections.deque(names)
         running: set[Future[Answer]] = set()
-        total, width = len(self._runners), 1
+        width = 1 if self._options.executor is None else _MAX_TASKS
         try:
             while waiting or running:
-                self._show("timing", total - len(waiting) - len(running), total)
+                self._show(stage.value, len(names) - len(waiting) - len(running), len(names))
                 while waiting and len(running) < width:
-                    running.add(self._submit([waiting.popleft()]))
+                    running.add(self._submit([waiting.popleft()], stage))
                 for future in wait(running, return_when=FIRST_COMPLETED).done:
                     running.remove(future)
                     self._accept(future.result())
-                # The first time gives the others something to be dropped against.
-                width = 1 if self._options.executor is None else min(2 * width + 2, _MAX_TASKS)
         finally:
             for future in running:
                 future.cancel()
@@ -139,15 +157,15 @@ class Search:
         machine = None
         for _ in range(_FINAL_TRIES):
             if names := [name for name in self._runners if name not in self._failures]:
-                self._show("playing off", len(self._runners), len(self._runners))
-                answer = self._submit(names, is_final=True).result()
+                self._show(Stage.FINAL.value, len(self._runners), len(self._runners))
+                answer = self._submit(names, Stage.FINAL).result()
                 self._accept(answer)
                 machine = answer.machine
             if machine == self._home or not self._tables.get(self._home):
                 break
         return machine if self._runners.keys() - self._failures.keys() else None
 
-    def _submit(self, names: list[str], *, is_final: bool = False) -> Future[Answer]:
+    def _submit(self, names: list[str], stage: Stage) -> Future[Answer]:
         options = self._options
         task = Task(
             self._token,
@@ -157,7 +175,7 @@ class Search:
             Budget(options.warmup, options.rep, options.timeout_s, options.compile_timeout_s),
             options.early_stop_factor if options.early_stop else math.inf,
             options.checks,
-            is_final,
+            stage,
         )
         if options.executor is not None:
             return options.executor.submit(perform, task)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -116,6 +115,4 @@ def _plain(value: Any) -> Any:
         return {str(key): _plain(each) for key, each in value.items()}
     if isinstance(value, tuple | list):
         return list(map(_plain, value))
-    if isinstance(value, float) and not math.isfinite(value):
-        return str(value)
     return getattr(value, "__name__", None) or identify(value)

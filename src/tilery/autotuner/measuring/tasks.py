@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -10,12 +11,19 @@ from tilery.autotuner.measuring.snapshot import Snapshot
 from tilery.autotuner.measuring.station import station_for
 from tilery.autotuner.measuring.trial import Budget, Outcome, Results, Trial
 from tilery.cache import machine_fingerprint
+from tilery.errors import TargetError
 from tilery.targets import Target
 
-# The play-off's rounds: how many times the best latency a candidate may have, and how many take part. The
-# first is wide, to win back a candidate that a burst of noise met. Each has a share of the time budget.
-_ROUNDS = ((10, None), (1.5, 8), (1.2, 4))
+# The play-off's rounds: how many times the best latency a candidate may have, and how many take part.
+_ROUNDS = ((1.5, 8), (1.2, 4))
 _ROUND_SHARE = 0.25
+_PROBE_SHARE = 0.1
+
+
+class Stage(enum.Enum):
+    PROBING = "probing"  # a brief timing, after which a candidate counts as dropped until it is timed
+    TIMING = "timing"
+    FINAL = "playing off"
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,7 +41,7 @@ class Task:
     budget: Budget
     drop_factor: float
     wants_results: bool
-    is_final: bool = False
+    stage: Stage
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,32 +52,42 @@ class Answer:
 
 
 def perform(task: Task) -> Answer:
-    """Try each entrant that this kind of machine has not. The final task then decides between them all."""
+    """An entrant's results come back from its first run on each kind of machine."""
+    if task.target.kind == "cpu" and not task.target.cpu.runs_here:
+        raise TargetError(
+            f"cannot tune for {task.target} on a processor that does not run it",
+            hint='tune for "cpu", or pass an executor whose machines have those instructions',
+        )
     machine = machine_fingerprint(task.target)
     station = station_for(task.search)
     table = dict(task.known.get(machine, {}))
     results = {}
 
-    def attempt(name: str, budget: Budget, wants_results: bool) -> Outcome:
-        entrant = task.entrants[name]
-        trial = Trial(entrant.kernel, budget, task.drop_factor * best_latency(table), wants_results)
+    def attempt(name: str, share: float) -> None:
+        entrant, limit_ms = task.entrants[name], task.drop_factor * best_latency(table)
+        wants_results = task.wants_results and name not in table
+        trial = Trial(entrant.kernel, task.budget.share(share), limit_ms, wants_results)
         outcome, produced = station.run(trial, entrant.inputs)
         if produced is not None:
             results[name] = produced
-        return outcome
+        if task.stage is Stage.PROBING and outcome.status == "timed":
+            outcome = outcome._replace(status="dropped")
+        table[name] = merged(table.get(name), outcome)
 
     for name in task.entrants:
-        if name not in table:
-            table[name] = attempt(name, task.budget, task.wants_results)
-    brief = task.budget._replace(
-        warmup_ms=task.budget.warmup_ms * _ROUND_SHARE, rep_ms=task.budget.rep_ms * _ROUND_SHARE
-    )
-    for factor, count in _ROUNDS if task.is_final else ():
-        limit_ms = factor * best_latency(table)
-        close = [name for name in ranking(table) if name in task.entrants and _ms(table[name]) <= limit_ms]
+        if task.stage is not Stage.FINAL or name not in table:
+            attempt(name, _PROBE_SHARE if task.stage is Stage.PROBING else 1)
+    for factor, count in _ROUNDS if task.stage is Stage.FINAL else ():
+        close = [name for name in within(factor, table) if name in task.entrants]
         for name in close[:count] if len(close) > 1 else ():
-            table[name] = _merged(table[name], attempt(name, brief, False))
+            attempt(name, _ROUND_SHARE)
     return Answer(machine, {name: table[name] for name in task.entrants}, results)
+
+
+def within(factor: float, table: Mapping[str, Outcome]) -> list[str]:
+    """The candidates that take at most `factor` times as long as the best, the fastest first."""
+    limit_ms = factor * best_latency(table)
+    return [name for name in ranking(table) if not _ms(table[name]) > limit_ms]
 
 
 def ranking(table: Mapping[str, Outcome]) -> list[str]:
@@ -85,9 +103,9 @@ def _ms(outcome: Outcome) -> float:
     return math.inf if outcome.latency_ms is None else outcome.latency_ms
 
 
-def _merged(earlier: Outcome, later: Outcome) -> Outcome:
-    """A failure stands. Otherwise the lower median is the one that met less noise."""
-    if later.latency_ms is None:
+def merged(earlier: Outcome | None, later: Outcome) -> Outcome:
+    """A failure stands. Otherwise the lower median is the truer, since noise only adds time."""
+    if earlier is None or later.latency_ms is None:
         return later
     status = "timed" if "timed" in (earlier.status, later.status) else later.status
     return Outcome(status, min(_ms(earlier), _ms(later)))

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import math
 import pickle
 import signal
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from time import perf_counter
 from typing import Any, Literal, NamedTuple
 
@@ -20,15 +19,15 @@ from tilery.errors import ArgumentError, TileryError
 Status = Literal["timed", "dropped", "failed", "refused"]
 
 _LEAST_CALLS = 3
-# A candidate is dropped only once this share of `rep` has passed without one quick call.
-_PROBE_SHARE = 0.1
+# A call this long averages the noise out by itself.
+_LONG_CALL_MS = 100
 # No noise makes a call this long, and this many times slower than the limit.
 _HOPELESS_MS, _HOPELESS_FACTOR = 500, 20
 _LONGEST_ALARM_SECONDS = 1e8
 
 
 class Outcome(NamedTuple):
-    """A dropped candidate has a rough latency. A refused one did not accept its arguments."""
+    """A dropped candidate was timed only briefly. A refused one did not accept its arguments."""
 
     status: Status
     latency_ms: float | None = None
@@ -54,11 +53,14 @@ class Budget(NamedTuple):
     timeout_s: float
     compile_timeout_s: float
 
+    def share(self, fraction: float) -> Budget:
+        return self._replace(warmup_ms=self.warmup_ms * fraction, rep_ms=self.rep_ms * fraction)
+
 
 class Trial(NamedTuple):
     kernel: bytes  # pickled
     budget: Budget
-    drop_above_ms: float
+    limit_ms: float  # beyond which a candidate is of no interest
     wants_results: bool
 
 
@@ -84,40 +86,43 @@ def run_trial(trial: Trial, inputs: Snapshot) -> tuple[Outcome, Results | None]:
             results = None
             if trial.wants_results:
                 results = Results(returned, {slot: array.copy() for slot, array in written.items()})
-
-            def time_call() -> float:
-                for array, original in originals:
-                    np.copyto(array, original)
-                start = perf_counter()
-                kernel(*arguments)
-                return (perf_counter() - start) * 1000
-
+            if first_ms > max(_HOPELESS_MS, _HOPELESS_FACTOR * trial.limit_ms):
+                return Outcome("dropped", first_ms), results
             _alarm(budget.timeout_s + (budget.warmup_ms + budget.rep_ms + 4 * _LEAST_CALLS * first_ms) / 1000)
-            return _time(time_call, first_ms, budget, trial.drop_above_ms), results
+            warmup_ms = budget.warmup_ms - first_ms
+            return Outcome(
+                "timed", median_ms(kernel, arguments, originals, warmup_ms, budget.rep_ms)
+            ), results
     except Exception as error:
         return Outcome.of_error(error), None
     finally:
         _alarm(0)
 
 
-def _time(time_call: Callable[[], float], first_ms: float, budget: Budget, drop_above_ms: float) -> Outcome:
-    if first_ms > max(_HOPELESS_MS, _HOPELESS_FACTOR * drop_above_ms):
-        return Outcome("dropped", first_ms)
-    start = perf_counter()
-    warm: list[float] = []
-    fastest_ms, calls = math.inf, 0
-    while True:
-        is_warm = first_ms + (perf_counter() - start) * 1000 >= budget.warmup_ms
-        time_ms = time_call()
-        fastest_ms, calls = min(fastest_ms, time_ms), calls + 1
-        if is_warm:
-            warm.append(time_ms)
-        spent_ms = (perf_counter() - start) * 1000
-        # Noise only ever adds time, so the fastest call is the evidence.
-        if fastest_ms > drop_above_ms and calls >= _LEAST_CALLS and spent_ms >= _PROBE_SHARE * budget.rep_ms:
-            return Outcome("dropped", fastest_ms)
-        if len(warm) >= _LEAST_CALLS and spent_ms >= budget.warmup_ms + budget.rep_ms:
-            return Outcome("timed", statistics.median(warm))
+def median_ms(
+    function: Callable[..., Any],
+    arguments: Sequence[Any],
+    originals: Sequence[tuple[Any, Any]],
+    warmup_ms: float,
+    rep_ms: float,
+) -> float:
+    """`originals` pairs each array that a call changes with the values that every call is to find there."""
+
+    def time_call() -> float:
+        for array, original in originals:
+            np.copyto(array, original)
+        start = perf_counter()
+        function(*arguments)
+        return (perf_counter() - start) * 1000
+
+    warm_at = perf_counter() + warmup_ms / 1000
+    while perf_counter() < warm_at:
+        time_call()
+    done_at = perf_counter() + rep_ms / 1000
+    times_ms = [time_call()]
+    while perf_counter() < done_at or (len(times_ms) < _LEAST_CALLS and times_ms[0] < _LONG_CALL_MS):
+        times_ms.append(time_call())
+    return statistics.median_low(times_ms)
 
 
 def _poisoned_array(*layout: Any) -> Any:
