@@ -117,7 +117,7 @@ def test_other_dtypes_are_refused_by_name_unless_converted(dtype):
     assert sparse.asarray(np.ones((2, 2), dtype), "csr", dtype="float32").dtype == np.float32
 
 
-@pytest.mark.parametrize("value, dtype", [(1j, "float64"), (0.5, "int64"), (2**31, "int32")])
+@pytest.mark.parametrize(
     "value, dtype", [(1j, "float64"), (0.5, "int64"), (np.nan, "int32"), (2**31, "int32")]
 )
 def test_a_conversion_never_truncates(value, dtype):
