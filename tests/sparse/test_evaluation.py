@@ -75,6 +75,12 @@ def test_types_promote_as_in_numpy(rng, dtype, scale):
     assert_array_equal(got, scale * x, strict=True)
 
 
+def test_an_imaginary_constant_adds_to_a_complex_result(target):
+    y = np.ones(2, complex)
+    assert tilery.evaluate("y(i) += x(i) * 2j", x=np.ones(2), y=y) is y
+    assert y.tolist() == [1 + 2j] * 2
+
+
 def test_out_is_reused(target, rng):
     a, y = random_array(rng, (5, 4)), np.full(5, np.nan)
     A = sparse.asarray(a, "csr")

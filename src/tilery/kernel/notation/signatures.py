@@ -42,9 +42,15 @@ def stated_signature(text: str, formats: Formats | None, dtype: Any, index_dtype
             raise ArgumentError(f"index_dtype must be int32 or int64, but is {width}")
         return Operand(name, ranks[name], str(format), value_dtype(dtypes.get(name, "float64")).name, width)
 
+    described = tuple(map(describe, operands))
+    if assignment.accumulates and result.name not in dtypes:
+        total = value_type(text, described).name  # which may be complex, and so not fit float64
+        described = tuple(
+            replace(each, dtype=total) if each.name == result.name else each for each in described
+        )
     signature = Signature(
         str(assignment),
-        tuple(map(describe, operands)),
+        described,
         describe(result.name),
         gives_tensor=result.name in named and bool(result.indices),
         stated_formats=tuple(sorted(named)),
