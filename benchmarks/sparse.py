@@ -7,6 +7,7 @@ FOLDER holds real inputs: Matrix Market files in `matrices`, and FROSTT ones in 
 
 import argparse
 import ctypes
+import functools
 import importlib.util
 import os
 import statistics
@@ -165,7 +166,7 @@ def dense_products(options, text, *columns):
         if is_installed("torch"):
             import torch
 
-            contenders["PyTorch"] = lambda A=to_torch(matrix), X=torch.from_numpy(X): A @ X
+            contenders["PyTorch"] = functools.partial(torch.matmul, to_torch(matrix), torch.from_numpy(X))
         if MKL_PATHS:
             # MKL writes to a result that exists, so against it we do too.
             out = kernel(A=A, X=X)
@@ -310,9 +311,8 @@ def scaling(options):
     )
     for text in kernels:
         kernel = compiled(text, options, A="dcsr", B="dcsr", C="dcsr")
-        print(
-            f"{text:28} on 10^9 x 10^9 with 3 entries: {race({0: lambda kernel=kernel: kernel(A, B)})[0] * 1e6:.0f} us"
-        )
+        (seconds,) = race({text: functools.partial(kernel, A, B)}).values()
+        print(f"{text:28} on 10^9 x 10^9 with 3 entries: {seconds * 1e6:.0f} us")
 
 
 def compile_times(options):

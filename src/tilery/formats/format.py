@@ -30,11 +30,11 @@ class Format:
         if re.search("(^|[dsq])[cq]", self.levels):
             raise FormatError(
                 f"in the format {self.levels!r}, a singleton level (c or q) does not follow u or c",
-                hint='a singleton has one entry for each parent, so its parent must allow repeats, as in "uq"',
+                hint='a singleton has one entry per parent, so its parent must allow repeats, as in "uq"',
             )
         if sorted(self.order) != list(range(self.rank)):
             raise FormatError(
-                f"the mode order {self.order} is not a permutation of the {self.rank} modes of {self.levels!r}",
+                f"the mode order {self.order} is not a permutation of the modes of {self.levels!r}",
                 hint="name each mode once, counting from 0",
             )
         if self.block is not None and ((self.levels, self.order) != _MATRICES["csr"] or min(self.block) < 1):
@@ -42,7 +42,7 @@ class Format:
 
     @staticmethod
     def parse(spec: FormatLike, rank: int | None = None) -> Format:
-        """The format that `spec` names for a tensor of `rank` modes. Only "dense", "coo" and "csf" need it."""
+        """The format that `spec` names. Only "dense", "coo" and "csf" need the tensor's `rank`."""
         if not isinstance(spec, str | Format):
             raise FormatError(f"a format must be a string, but is {spec!r}", hint=_SPELLINGS)
         found = spec if isinstance(spec, Format) else _parse(spec, rank)

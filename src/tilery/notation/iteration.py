@@ -71,7 +71,7 @@ class Walker:
         return self._cursor(term, point).present
 
     def presence(self, term: Term, point: Point) -> Scalar:
-        """Whether `term` may have entries here. It is exact once all indices are bound and all sums have run."""
+        """Whether `term` may have entries here. Exact once all indices are bound and sums have run."""
         return fold_pattern(term, lambda node: self._own_presence(node, point), all_of, any_of)
 
     @contextmanager

@@ -138,7 +138,7 @@ class Cursor:
 
 @dataclass(frozen=True)
 class Fiber:
-    """The children of one parent, in ascending order. A blocked level has a place for each of a block's columns."""
+    """The children of one parent, in ascending order. A block has a place for each of its columns."""
 
     parent: Cursor
     name: str

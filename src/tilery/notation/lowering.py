@@ -141,7 +141,7 @@ def _remark(stage: Stage) -> str | None:
     if isinstance(stage.body, Read) and len(stage.loops) == len(target.indices):
         is_reordered = tuple(dict.fromkeys(stage.body.by_level)) != target.by_level
         if is_reordered and (stage.method is Method.SORT or stage.body.tensor.format.is_dense):
-            return f"each call transposes {stage.body} to the order {order}; storing it so would save the transpose"
+            return f"each call transposes {stage.body} to the order {order}, which a format could store"
     if stage.method is Method.SORT:
         return f"no loop order gives {target} in order, so each call sorts its entries, as a transpose does"
     return None

@@ -114,7 +114,7 @@ class Merge:
                 step(code.let(self.index, fiber.coordinate(places[read])), read)
 
     def _leapfrog(self, is_union: bool) -> None:
-        """Go to the least coordinate that the pattern allows: the minimum over a sum, the maximum over a product."""
+        """Leap to the least possible coordinate: the minimum over a sum, the maximum over a product."""
         code, places, (low, high) = self.code, self._places(), self.range
         least = code.variable(f"least_{self.index}", low)
         with code.while_(TRUE):

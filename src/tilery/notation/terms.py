@@ -194,7 +194,7 @@ def summed(indices: Iterable[str], body: Term) -> Term:
 
 
 def term_of(assignment: syntax.Assignment, tensors: Mapping[str, Tensor]) -> Term:
-    """The right side. Each index that the result lacks is summed in the smallest part that has all its uses."""
+    """The right side. An index that the result lacks is summed in the smallest part with all its uses."""
     uses = Counter(index for access in syntax.accesses_of(assignment.value) for index in access.indices)
 
     def convert(node: syntax.Expression) -> Term:

@@ -123,11 +123,11 @@ class _Writer:
             return None
         kind = "Tensor" if signature.gives_tensor else "ndarray"
         fresh = f"layout.new_dense({shape})" if signature.gives_tensor else f"empty({shape}, dtype)"
+        is_other = f"type(out) is not {kind} or out.shape != {shape}"
         if layout.is_dense:
-            self._lines.append(f"if out is None: out = {fresh}")
-        self._lines.append(
-            f"{'el' * layout.is_dense}if type(out) is not {kind} or out.shape != {shape}: return NotImplemented"
-        )
+            self._lines += [f"if out is None: out = {fresh}", f"elif {is_other}: return NotImplemented"]
+        else:
+            self._decline_if(is_other)
         if self._assignment.accumulates and not signature.gives_tensor:
             # The result is an operand too, and the compiled code takes no overlap.
             self._decline_if("out.dtype != dtype or not out.flags.carray")

@@ -56,7 +56,7 @@ class NotationKernel(Kernel):
         self._layouts = tuple(map(Layout, signature.operands))
         self._result = Layout(signature.result)
         is_simple = not self._assignment.accumulates and "out" not in self._names
-        self._keywords = frozenset(self._names) if is_simple and self._names else None
+        self._keywords = dict.fromkeys(self._names).keys() if is_simple and self._names else None
         self._pick: Any = operator.itemgetter(*self._names, *self._names[:1]) if self._names else None
         self._others: dict[Signature, NotationKernel] = {}
         self._own_call = make_direct_call(signature, self._direct_call)
@@ -167,8 +167,8 @@ class NotationKernel(Kernel):
                 f"{each.name} as {each.format} {each.dtype}" for each in self.signature.operands
             )
             raise ArgumentError(
-                f"{self.signature.text} runs {built}, which takes {takes}; these operands need another kernel",
-                hint="state their formats, dtypes and index dtypes to tilery.compile, and start from that kernel",
+                f"{self.signature.text} runs {built}, which takes only {takes}",
+                hint="state the formats, dtypes and index dtypes of these operands to tilery.compile",
             )
         if signature not in self._others:
             self._others[signature] = compile_signature(signature, self.artifact.options)

@@ -112,7 +112,7 @@ def _bind(signature: Signature, operand: Operand, value: Any) -> Bound:
         if name in signature.stated_formats and not is_plain:
             bound = as_storage(bound, Format.parse(operand.format, operand.rank))
         if isinstance(bound, np.ndarray):
-            return np.require(bound, value_dtype(bound.dtype), "CA")
+            return np.require(bound, value_dtype(bound.dtype), ["C", "A"])
         is_other = name in signature.stated_index_dtypes and bound.index_dtype != operand.index_dtype
         return bound.astype(index_dtype=np.dtype(operand.index_dtype)) if is_other else bound
     except (ArgumentError, FormatError) as error:
