@@ -116,6 +116,7 @@ IN_A_KERNEL = [
     ("if (k > 0) is True: pass", "`is` compares Python objects"),
     ("flag = T.alloc_local(1, 'int32')\nif flag: pass  #!", "is not a condition"),
     ("P[0] = not P[0:2]", "is not a condition"),
+    ("P[0] = T.if_then_else(k, T.atomic_add(P[1], 1, return_prev=True) + 1, 0)", "even if not chosen"),
     ("if P == 0: pass", "is not a number"),
     ("v = P[0]\nif v > 5:\n    v = 5\nP[1] = v  #!", "v is bound inside a run-time branch.*T.alloc_var"),
     ("if k:\n    c = 1\nelse:\n    c = 2\nP[0] = c  #!", "bound inside a run-time branch"),

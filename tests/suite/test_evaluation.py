@@ -328,3 +328,33 @@ def test_rounding_modes_and_the_keywords_of_clamp():
 
     a = np.array([0.5, -0.5, 2.5, -2.5, 0.49999997, 2**23 + 1, np.inf], np.float32)
     assert rounded(a).tolist() == [[1, -1, 3, -3, 0, 2**23 + 1, np.inf], [0, 0, 2, -1, 0, 2, 2]]
+
+
+def test_python_may_build_a_very_deep_expression():
+    def squares(x):
+        result = -1
+        for n in range(300):
+            result = T.if_then_else(x == n, n * n, result)
+        return result
+
+    @tilery.jit
+    def deep(A: T.Tensor(3, T.int32)):
+        with T.Kernel(1, threads=1):
+            A[0] = sum(A[n % 2] for n in range(600))
+            A[1] = squares(A[2])
+
+    a = ints(1, 2, 7)
+    deep(a)
+    assert a.tolist() == [900, 49, 7]
+
+
+def test_the_named_result_of_an_atomic_may_be_chosen():
+    @tilery.jit
+    def ticket(A: T.Tensor(2, T.int32)):
+        with T.Kernel(1, threads=1):
+            previous = T.atomic_add(A[0], 1, return_prev=True)
+            A[1] = T.if_then_else(A[1] > 0, previous, 0)
+
+    a = ints(5, 1)
+    ticket(a)
+    assert a.tolist() == [6, 5]

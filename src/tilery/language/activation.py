@@ -113,6 +113,7 @@ class Activation:
             return value
         if not is_run_time(value):
             return value.constant if value.dtype == dtypes.int32 else value
+        self._tracer.unnamed_results.clear()
         if isinstance(value, Symbol):
             return Scalar(value.expr)
         origin = value.origin if value.origin and value.origin.indices else None

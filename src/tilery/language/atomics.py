@@ -49,7 +49,10 @@ def _atomic(op: str, dst: object, value: object, memory_order: object, return_pr
     if isinstance(dst, Scalar) and not isinstance(value, Array | Slice):
         previous = ir.Var(suggested_name("previous"), dst.expr.ty, span=here()) if wants_previous else None
         _update(tracer, op, point_of(dst, what), value, order, previous)
-        return Symbol(previous) if previous else None
+        if previous is None:
+            return None
+        tracer.unnamed_results.add(previous)
+        return Symbol(previous)
     if wants_previous:
         raise mistake(f"{what} on a tile has no previous value to return", "update single elements in a loop")
 

@@ -10,9 +10,11 @@ from typing import Any
 from tilery.dtypes import DType
 from tilery.ir import Call, Expr, build
 from tilery.ir.build import Operand
+from tilery.ir.traversal import free_vars
 from tilery.language import promotion
 from tilery.language.diagnostics import builtin, describe, mistake
 from tilery.language.scalars import Alias, Scalar, converted, element_dtype, expression, operand
+from tilery.language.tracer import active
 
 _Function = Callable[..., Any]
 
@@ -193,6 +195,12 @@ def if_then_else(cond: object, t: object, f: object) -> Any:
     arms = [operand(arm, "an arm of a run-time choice") for arm in (t, f)]
     if not isinstance(condition, Expr) and (_are_python(arms, int) or _are_python(arms, float)):
         return arms[0] if condition else arms[1]
+    if (tracer := active.get()) and tracer.unnamed_results:
+        if not tracer.unnamed_results.isdisjoint(free_vars(tuple(map(promotion.typed, arms)))):
+            raise mistake(
+                "an atomic cannot be in an arm of T.if_then_else, where it would run even if not chosen",
+                "use an `if` statement, or bind the result to a name on an earlier line",
+            )
     return Scalar(promotion.select(condition, *arms))
 
 
@@ -264,4 +272,8 @@ def index_to_coordinates(index: Any, shape: Any) -> list[Any]:
 @builtin
 def meta_var(value: Any) -> Any:
     """Name `value` without evaluating it."""
-    return Alias(value.expr, value.origin) if isinstance(value, Scalar) else value
+    if not isinstance(value, Scalar):
+        return value
+    if tracer := active.get():
+        tracer.keep_whole(value.expr)
+    return Alias(value.expr, value.origin)

@@ -7,7 +7,6 @@ from dataclasses import replace
 from typing import Any
 
 from tilery import dtypes, ir
-from tilery.ir.effects import memory_read
 from tilery.language import loops, promotion
 from tilery.language.diagnostics import Traced, builtin, describe, here, mistake, unsupported
 from tilery.language.rewriter import Pattern
@@ -43,11 +42,8 @@ class Launcher(Traced):
         if tracer.innermost(Kind.PARALLEL):
             raise mistake("T.Kernel cannot be inside T.Parallel", "add the loop's extent to the grid")
         names = loops.index_names(self._pattern, len(self._grid), "T.Kernel")
-        # `get_block_extent` must not load an extent again, since the kernel may have changed it.
-        grid = tuple(
-            tracer.bind("blocks", extent.expr) if memory_read(extent.expr) else extent.expr
-            for extent in self._grid
-        )
+        grid = tuple(extent.expr for extent in self._grid)
+        tracer.launched_at = tracer.now()
         blocks = tuple(loops.index_var(tracer, *each) for each in zip(names, grid, strict=True))
         threads = tuple(
             loops.index_var(tracer, name, promotion.typed(count))
@@ -127,7 +123,8 @@ def get_thread_extents() -> list[int]:
 
 @builtin
 def get_block_extents() -> list[int | Scalar]:
-    return [*map(plain, enclosing_launch("a block extent").grid), 1, 1][:3]
+    grid, tracer = enclosing_launch("a block extent").grid, current("a block extent")
+    return [*(plain(tracer.as_of(tracer.launched_at, extent)) for extent in grid), 1, 1][:3]
 
 
 @builtin

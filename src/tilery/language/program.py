@@ -262,6 +262,7 @@ def macro(func: Callable[..., Any] | None = None, *, hygienic: bool = True) -> A
             parameters = ", ".join(traced.signature.parameters)
             raise mistake(f"{what}: {error}", f"its parameters are ({parameters})") from None
         bound.apply_defaults()
+        tracer.unnamed_results.clear()
         arguments = {
             name: _by_reference(name, value) if name in references else _by_value(tracer, name, value)
             for name, value in bound.arguments.items()

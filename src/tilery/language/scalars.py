@@ -49,9 +49,11 @@ class Scalar(Traced):
     __array_ufunc__ = None  # Makes NumPy's scalars use the reflected operators.
 
     def __init__(self, expr: Expr, origin: Point | None = None) -> None:
+        tracer = active.get()
+        if tracer and type(self) is Scalar and origin is None:
+            expr = tracer.shallow(expr)
         self._expr = expr
         self.origin = origin
-        tracer = active.get()
         self._moment: Moment | None = tracer.now() if tracer and not isinstance(expr, Var | Const) else None
 
     @property

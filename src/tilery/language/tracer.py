@@ -17,10 +17,13 @@ from tilery import ir
 from tilery.errors import CompileError, Span
 from tilery.ir import Body, Buffer, Expr, Scope, Stmt, Var, build
 from tilery.ir.effects import own_accesses
-from tilery.ir.traversal import defined_vars, walk
+from tilery.ir.traversal import children, defined_vars, walk
 from tilery.language.diagnostics import here, mistake
 from tilery.language.index_facts import IndexFacts
 from tilery.language.python_state import Change
+
+# Passes recurse over expressions, with several of Python's 1000 frames for each level.
+_MAX_DEPTH = 64
 
 
 class NotTracingError(CompileError):
@@ -96,6 +99,7 @@ class Tracer:
         self.outputs: list[Buffer] = []
         # The enclosing T.Kernel, without its body.
         self.launch: ir.Launch | None = None
+        self.launched_at = self.now()
         # The enclosing loops, with None for one that is unrolled while tracing.
         self.loops: list[Block | None] = []
         # The target of the assignment whose right side is being evaluated.
@@ -106,6 +110,9 @@ class Tracer:
         self.on_kernel: Callable[[], None] = lambda: None
         # Gives the value of a T.const by its name, in an eager function.
         self.constant: Callable[[str], int] | None = None
+        # What atomics have returned, until the user gives it a name.
+        self.unnamed_results: set[Var] = set()
+        self._depths: dict[int, tuple[ir.Node, int]] = {}  # by id, with the node that has it
         self._live: set[Var | Buffer] = set()
         self._written_at: dict[Var | None, int] = {}
 
@@ -203,6 +210,20 @@ class Tracer:
         self.definitions[var] = value
         self.facts.bind(var, value)
         return var
+
+    def shallow(self, value: Expr) -> Expr:
+        """`value`, or a name for it if it is too deep, as `sum` over many terms can be."""
+        can_bind = not self.conditional_depth and self.launch is not None
+        return self.bind("partial", value) if can_bind and self._depth(value) > _MAX_DEPTH else value
+
+    def keep_whole(self, value: Expr) -> None:
+        """Count `value` as a leaf, which is how a script holds a deep expression."""
+        self._depths[id(value)] = value, 1
+
+    def _depth(self, node: ir.Node) -> int:
+        if id(node) not in self._depths:
+            self._depths[id(node)] = node, 1 + max(map(self._depth, children(node)), default=0)
+        return self._depths[id(node)][1]
 
     # Loads
 
