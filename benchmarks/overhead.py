@@ -1,10 +1,11 @@
-"""What Tilery costs beyond a kernel's own work: a call, the import, and a cold compile.
+"""What Tilery costs beyond a kernel's own work: a call, the import, a cold compile and a cache hit.
 
 Run: python benchmarks/overhead.py [calls] [imports] [compiles]
 """
 
 import importlib.util
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -87,17 +88,29 @@ def imports():
 
 
 def compiles():
-    print("A cold compile in a new process, tracing included, in seconds")
+    print("The first kernel of a new process, in seconds, and a cache hit's share of a cold compile")
+    print(f"  {'':32}{'empty cache':>12}{'cold':>8}{'hit':>8}{'share':>8}")
     for name in ("matmul", "attention"):
-        statement, setup = f"{name}()", f"from {name} import {name}"
+        setup = f"import tilery\nfrom {name} import {name}"
+        cases = {
+            f"{name}, tracing included": (f"{name}()", setup),
+            f"{name}, already traced": (
+                f"tilery.compile(func, **{name}.options)",
+                f"{setup}\nfunc = {name}.get_tir()",
+            ),
+        }
         with tempfile.TemporaryDirectory() as cache:
-            # The first process also builds the runtime library.
-            first, *later = (
-                seconds_in_new_process(statement, setup, TILERY_CACHE_DIR=cache, TILERY_TARGET="cpu")
-                for _ in range(ROUNDS)
-            )
-        print(f"  {name:48}{min(later):6.2f}")
-        print(f"  {name + ', as the first kernel on a machine':48}{first:6.2f}")
+            environment = {"TILERY_CACHE_DIR": cache, "TILERY_TARGET": "cpu"}
+            for case, code in cases.items():
+                # With an empty cache, the runtime library is built too.
+                shutil.rmtree(Path(cache, "runtime"), ignore_errors=True)
+                colds, hits = [], []
+                for _ in range(3):
+                    shutil.rmtree(Path(cache, "kernels"), ignore_errors=True)
+                    for times in (colds, hits):
+                        times.append(seconds_in_new_process(*code, **environment))
+                cold, hit = min(colds[1:]), min(hits)
+                print(f"  {case:32}{colds[0]:12.3f}{cold:8.3f}{hit:8.3f}{hit / cold:8.3f}", flush=True)
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ from hypothesis import HealthCheck, settings
 
 import tilery
 from support.toolchains import require_module
+from tilery.compiler import compile_cached
 from tilery.passes import runner
 
 DEFAULT_TARGETS = "interpreter,cpu"
@@ -36,6 +37,7 @@ def pytest_addoption(parser):
         help=f'values of the `target` fixture, such as "cpu -isa=avx2,cpu -isa=neon" ({DEFAULT_TARGETS})',
     )
     group.addoption("--share", type=float, default=1.0, help="run only this fraction of the tests")
+    group.addoption("--cached", action="store_true", help="run each kernel as loaded from the disk cache")
     group.addoption("--share-seed", default="0", help="picks which tests --share runs")
 
 
@@ -77,6 +79,19 @@ def pytest_collection_modifyitems(config, items):
 def _no_kernel_is_cached():
     """A test compiles afresh, whatever ran before it. Each xdist worker has a cache of its own."""
     shutil.rmtree(os.path.join(os.environ["TILERY_CACHE_DIR"], "kernels"), ignore_errors=True)
+
+
+@pytest.fixture(autouse=True)
+def _through_the_cache(request, monkeypatch):
+    def compile_twice(func, options):
+        compile_cached(func, options)
+        compiled = compile_cached(func, options)
+        assert compiled.from_cache
+        return compiled
+
+    if request.config.getoption("cached"):
+        for user in ("tilery.compiler.editing", "tilery.kernel.kernel"):
+            monkeypatch.setattr(f"{user}.compile_cached", compile_twice)
 
 
 @pytest.fixture

@@ -5,13 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tilery.abi.definition import KernelDefinition, KernelSettings
 from tilery.abi.plan import Plan
-from tilery.abi.signature import Signature
 from tilery.ir.nodes import PrimFunc
 from tilery.targets import CpuModel, Target
+
+if TYPE_CHECKING:
+    from tilery.abi.signature import Signature
 
 
 @dataclass(frozen=True, slots=True)

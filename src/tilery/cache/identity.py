@@ -39,11 +39,19 @@ def code_digest() -> str:
     """Covers the contents of Tilery's own files, but neither their times nor where they are."""
     digest = hashlib.sha256()
     for path in sorted(_files_under(_PACKAGE)):
-        with open(path, "rb", buffering=0) as file:
-            contents = file.readall()
+        contents = _read(path)
         digest.update(f"{path.removeprefix(_PACKAGE)} {len(contents)}\n".encode())
         digest.update(contents)
     return digest.hexdigest()
+
+
+def _read(path: str) -> bytes:
+    """Makes half the system calls that `open` would, which shows over hundreds of files."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        return b"".join(iter(lambda: os.read(descriptor, 1 << 16), b""))
+    finally:
+        os.close(descriptor)
 
 
 def _files_under(directory: str) -> Iterator[str]:

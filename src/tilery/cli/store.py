@@ -9,6 +9,7 @@ from pathlib import Path
 from tilery import settings
 from tilery.cache import directory
 from tilery.cache.directory import DEBUG, KERNELS, RUNTIME, TUNING, StoredFile
+from tilery.cli.arguments import run_time_names
 from tilery.cli.programs import prepare
 from tilery.cli.reporting import Report
 from tilery.errors import TileryError
@@ -72,4 +73,9 @@ def export(reference: str, assignments: Sequence[str], folder: Path, target: str
     kernel.export(folder)
     names = sorted(path.name + "/" * path.is_dir() for path in folder.iterdir())
     data = {"kernel": program.name, "target": str(kernel.target), "directory": str(folder), "files": names}
-    return Report(f"Exported {program.name} to {folder}: {', '.join(names)}", data)
+    lines = [f"Exported {program.name} to {folder}: {', '.join(names)}"]
+    dynamic = run_time_names(kernel.params)
+    fixed = {name: value for name, value in program.assumed.items() if name not in dynamic}
+    if fixed:
+        lines.append(f"It is compiled for {' '.join(f'{name}={value}' for name, value in fixed.items())}.")
+    return Report("\n".join(lines), {**data, "assumed": fixed})

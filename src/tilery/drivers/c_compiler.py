@@ -8,18 +8,19 @@ import os
 import re
 import shlex
 import shutil
-import subprocess
 import sys
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from tilery import settings
 from tilery.drivers.processor import host_arch
-from tilery.drivers.supervision import run_tool
 from tilery.errors import TargetError, TileryError
+
+if TYPE_CHECKING:
+    import subprocess  # A cache hit runs nothing, and would spend a tenth of its time on this import.
 
 Family = Literal["gcc", "clang", "zig"]
 
@@ -199,6 +200,8 @@ def _builds_for(compiler: CCompiler, arch: str) -> bool:
 
 def _answer(command: Sequence[str]) -> str:
     """What `command` prints, or "" if it fails."""
+    import subprocess
+
     try:
         done = _run(command, None, _PROBE_SECONDS)
     except (OSError, subprocess.TimeoutExpired):
@@ -209,6 +212,10 @@ def _answer(command: Sequence[str]) -> str:
 def _run(
     command: Sequence[str], directory: str | None, timeout: float | None = None
 ) -> subprocess.CompletedProcess[str]:
+    import subprocess
+
+    from tilery.drivers.supervision import run_tool
+
     environment = {**os.environ, "LC_ALL": "C"}
     if directory is not None:
         # Keeps what the compiler leaves behind where it will be removed.

@@ -10,6 +10,7 @@ from tilery.cache import code_digest
 from tilery.compiler import compile_cached
 from tilery.compiler.editing import Edit, with_edit
 from tilery.drivers.processor import host_system
+from tilery.errors import CompileError
 from tilery.kernel.kernel import Kernel
 from tilery.targets import Target
 
@@ -32,13 +33,18 @@ def _arrive(artifact: Artifact, origin: tuple[str, str]) -> Kernel:
     if artifact.edited_file is not None:
         # The edit was made for this plan, whose scratch memory another CPU's would lay out differently.
         edit = Edit(artifact.kernel_source, artifact.edited_file)
-        return Kernel(with_edit(replace(artifact, options=options), edit))
+        try:
+            return Kernel(with_edit(replace(artifact, options=options), edit))
+        except CompileError as error:
+            error.hint = "the edit was made on another kind of machine; make it again on this one"
+            raise
     rebuilt, from_cache = compile_cached(artifact.func, options)
     return Kernel(rebuilt, from_cache=from_cache)
 
 
 def _is_usable(artifact: Artifact, origin: tuple[str, str], target: Target) -> bool:
-    if artifact.cpu is not None and artifact.is_exported:  # It outlives releases, and needs no compiler.
+    # An export needs no compiler, and an edit keeps its vector width, so neither gains from a rebuild.
+    if artifact.cpu is not None and (artifact.is_exported or (artifact.edited_file and origin == _origin())):
         return origin[0] == host_system() and artifact.cpu.runs_here
     return origin == _origin() and (artifact.cpu is None or artifact.cpu == target.cpu)
 

@@ -11,7 +11,6 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import tilery
 from tilery.abi import Param
 from tilery.backends import Package
 from tilery.backends.plan_text import expression_text
@@ -62,7 +61,6 @@ def _describe(kernel: Kernel, package: Package, files: Mapping[str, bytes]) -> m
     options, cpu = artifact.options, artifact.cpu
     assert cpu is not None
     return {
-        "written_by": f"tilery {tilery.__version__}",
         "name": kernel.name,
         "target": str(options.target),
         "system": sys.platform,

@@ -35,7 +35,7 @@ def machine(tmp_path):
 def test_a_second_process_reuses_the_library_and_a_damaged_one_is_rebuilt(machine):
     for _ in range(2):
         run_python(CALL, **machine.environment)
-    assert (machine.builds_of("pool.c"), machine.builds_of("unit.c")) == (1, 2)
+    assert (machine.builds_of("pool.c"), machine.builds_of("unit.c")) == (1, 1)
     (library,) = machine.cache.glob("runtime/*")
     library.write_bytes(library.read_bytes()[:1000])
     for _ in range(2):
