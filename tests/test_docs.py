@@ -1,11 +1,14 @@
 """The README and the pages under docs/ say what is true."""
 
+import importlib.util
 import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+
+from support.toolchains import require
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
@@ -22,6 +25,8 @@ def python_in(page):
 
 @pytest.mark.parametrize("page", [page for page in PAGES if python_in(page)], ids=lambda page: page.name)
 def test_python_blocks_run(page, tmp_path):
+    if re.search(r"^import torch", python_in(page), re.MULTILINE):
+        require(importlib.util.find_spec("torch") is not None, "the package torch")
     script = tmp_path / f"{page.stem}_page.py"
     script.write_text(python_in(page), encoding="utf-8")
     done = subprocess.run([sys.executable, script], cwd=tmp_path, capture_output=True, text=True, timeout=300)

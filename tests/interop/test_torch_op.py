@@ -41,7 +41,7 @@ def spread(
     X: Vector,
     count: T.int32,
     Pairs: T.Tensor((T.ceildiv(n, 2), 2), "float64"),
-    I: T.Tensor((count,), "int64"),
+    I: T.Tensor((count,), "int64"),  # noqa: F821
 ):
     with T.Kernel(1):
         for i, j in T.Parallel(T.ceildiv(n, 2), 2):
