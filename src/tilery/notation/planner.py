@@ -35,7 +35,7 @@ _VECTOR_TRIP = 0.25
 _STRIDED_ACCESS = 3.0
 _MAX_PERMUTED = 4  # more indices are ordered by local search
 _MAX_FUSED = 6  # a product of more indices is split without trying it whole
-_MAX_VISITS = 15_000  # of terms; the search then takes the first choice everywhere
+_MAX_VISITS = 15_000  # of terms and loops; the search then takes the first choice everywhere
 
 
 class Method(Enum):
@@ -154,6 +154,7 @@ class _Planner:
         return sorted(found, key=found.__getitem__)[: 1 if len(indices) > 3 or self._is_spent else 3]
 
     def _nest(self, target: Read, term: Term, order: Indices) -> _Planned:
+        self._visits += len(order) ** 2 // 4
         # A scalar's first loop counts as the stage's own, so that threads share it.
         loops = order[: max(map(order.index, target.indices), default=0) + 1]
         body = _nested(term, order[len(loops) :])

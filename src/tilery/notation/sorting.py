@@ -28,6 +28,7 @@ _ENTRIES_PER_CHUNK = 32768
 _MAX_CHUNKS = 64
 
 Keys = Callable[[Coordinates], Sequence[Scalar]]
+Start = Callable[[Scalar, Range], Scalar]  # of a chunk's entries in the list
 
 
 def sort_entries(context: Context, stage: Stage) -> Stage:
@@ -38,10 +39,7 @@ def sort_entries(context: Context, stage: Stage) -> Stage:
     sizes = tuple(context.sizes[index] for index in target.by_level)
 
     chunks = count_chunks(code, context.work_of(stage), context.sizes[stage.loops[0]])
-    counts = code.allocate(f"{name}_offsets", (1, chunks + 1), int64)
-    launch_nest(context, stage, chunks, _Counter(code, counts.within(0)))
-    scan_counts(code, counts, 1, chunks)
-    count = code.let(f"{name}_count", counts[0, chunks])
+    count, start_of = _count_entries(context, stage, chunks, name)
 
     # Each pass moves the entries to the other side, and the last leaves them on side 0.
     keys = code.allocate(f"{name}_crd", (2, count, rank), context.index_dtype, holds_positions=True)
@@ -54,7 +52,7 @@ def sort_entries(context: Context, stage: Stage) -> Stage:
         context,
         stage,
         chunks,
-        _Lister(code, counts.within(0), keys.within(side), values.within(side), keys_of),
+        _Lister(code, start_of, keys.within(side), values.within(side), keys_of),
     )
     sort.run(keys, values, rank)
 
@@ -65,6 +63,18 @@ def sort_entries(context: Context, stage: Stage) -> Stage:
         name, listed.format, sizes, values.within(0), {}, crd, None, has_duplicates
     )
     return Stage(target, target.by_level, Read(listed, target.by_level), Method.DIRECT)
+
+
+def _count_entries(context: Context, stage: Stage, chunks: Scalar, name: str) -> tuple[Scalar, Start]:
+    code, body = context.code, stage.body
+    if isinstance(body, Read) and body.by_level == stage.loops and body.sparse_indices:
+        source = context.storages[body.tensor]
+        if source.format.block is None:  # A transpose lists each entry at its own position.
+            return source.values.array.length, lambda _, within: source.starts(code, within.low)[-1]
+    counts = code.allocate(f"{name}_offsets", (1, chunks + 1), int64)
+    launch_nest(context, stage, chunks, _Counter(code, counts.within(0)))
+    scan_counts(code, counts, 1, chunks)
+    return code.let(f"{name}_count", counts[0, chunks]), lambda chunk, _: counts[0, chunk]
 
 
 def _unblocked(context: Context, target: Read) -> tuple[Read, Keys]:
@@ -109,10 +119,10 @@ class _Counter(Sink):
 
 
 class _Lister(Sink):
-    def __init__(self, code: Code, offsets: Array, keys: Array, values: Values, keys_of: Keys) -> None:
-        self._code, self._offsets, self._keys, self._values, self._keys_of = (
+    def __init__(self, code: Code, start_of: Start, keys: Array, values: Values, keys_of: Keys) -> None:
+        self._code, self._start_of, self._keys, self._values, self._keys_of = (
             code,
-            offsets,
+            start_of,
             keys,
             values,
             keys_of,
@@ -120,7 +130,7 @@ class _Lister(Sink):
 
     @contextmanager
     def chunk(self, chunk: Scalar, within: Range) -> Iterator[None]:
-        self._next = self._code.variable("next", self._offsets[chunk])
+        self._next = self._code.variable("next", self._start_of(chunk, within))
         yield
 
     def put(self, coordinates: Coordinates, value: Number) -> None:
