@@ -19,6 +19,7 @@ from pathlib import Path
 
 import numpy as np
 import scipy.sparse
+import timing
 from timing import race
 
 import tilery
@@ -350,7 +351,9 @@ def main():
     parser.add_argument("--only", nargs="+", help="names of matrices")
     parser.add_argument("--entries", type=int, default=10**7, help="of each generated input")
     parser.add_argument("--dtype", choices=["float32", "float64"], default="float64")
+    parser.add_argument("--rounds", type=int, default=timing.ROUNDS, help="of each race")
     options = parser.parse_args()
+    timing.ROUNDS = options.rounds
     if unknown := set(options.work) - {*RACES, *others}:
         parser.error(f"unknown work: {', '.join(unknown)}")
     for peer, is_there in {

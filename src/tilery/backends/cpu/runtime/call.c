@@ -1,10 +1,11 @@
 /* The table of services, and the memory that lives for one call. */
 
 #include <stdlib.h>
+#include <sys/mman.h>
 
 #include "runtime.h"
 
-enum { ALIGNMENT = 64 };
+enum { ALIGNMENT = 64, HUGE_PAGE_BYTES = 2 << 20 };
 
 /* Heads the memory of one scratch tensor, which starts ALIGNMENT bytes further on. */
 struct tl_allocation {
@@ -43,6 +44,11 @@ static int32_t scratch(tl_services *services, int32_t slot, DLTensor *tensor) {
   void *memory;
   if (overflows || __builtin_add_overflow(bytes, ALIGNMENT, &bytes) || posix_memalign(&memory, ALIGNMENT, bytes))
     return fail(services, TL_STATUS_NO_MEMORY, NULL, 0, "there is not enough memory for a scratch tensor");
+#ifdef MADV_HUGEPAGE
+  /* Large blocks come fresh from the system in each call, and a fault for each small page is slow. */
+  const size_t skipped = -(uintptr_t)memory % HUGE_PAGE_BYTES;
+  if (bytes >= 2 * HUGE_PAGE_BYTES) madvise((char *)memory + skipped, bytes - skipped, MADV_HUGEPAGE);
+#endif
   struct tl_allocation *allocation = memory;
   *allocation = (struct tl_allocation){call->allocations, slot};
   call->allocations = allocation;
