@@ -42,7 +42,7 @@ class Artifact:
     cpu: CpuModel | None = None  # the processor that `binary` needs, since the target "cpu" names none
     remarks: tuple[str, ...] = ()
     edited_file: str | None = None  # what messages call `kernel_source`, if it is the user's and not ours
-    is_exported: bool = False  # whether `binary` is an export's, with its own runtime
+    is_exported: bool = field(default=False, repr=False)  # whether `binary` has a runtime of its own
 
 
 class LazyDefinitions(Sequence[KernelDefinition]):
@@ -60,6 +60,9 @@ class LazyDefinitions(Sequence[KernelDefinition]):
 
     def __len__(self) -> int:
         return len(self._made)
+
+    def __repr__(self) -> str:
+        return repr(self._made)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return tuple, (self._made,)

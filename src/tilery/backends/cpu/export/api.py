@@ -135,7 +135,7 @@ class _ApiPrinter(CpuPrinter):
         self.line("")
 
     def _declare(self, purpose: str, prototype: str) -> str:
-        self.declarations.append(f"{comment(purpose)}\n{prototype.replace('_Bool ', 'bool ')};")
+        self.declarations.append(f"{comment(purpose)}\n{prototype};")
         return f"TL_PUBLIC {prototype}"
 
     def _parameters(self, *, as_tensors: bool) -> list[str]:
