@@ -168,6 +168,7 @@ def test_a_wrong_array_is_an_argument_error(without_worker):
     "configs",
     [
         lambda size: [{"spin": size}],
+        lambda n=1: [{"spin": n}],
         lambda n, **others: [{"spin": n}],
         lambda args, kwargs: [{"spin": args[0]}],
         lambda size, fault: [{"spin": size, "fault": fault}],

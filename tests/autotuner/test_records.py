@@ -62,15 +62,20 @@ def fresh(configs=CONFIGS, **options):
     return tuned(configs, "interpreter", **options)
 
 
-def test_later_runs_of_a_script_with_no_main_guard_reuse_its_record(tmp_path):
+def test_scripts_with_no_main_guard_tune_at_once_and_later_runs_reuse_the_record(tmp_path):
     (tmp_path / "script.py").write_text(SCRIPT)
-    command = [sys.executable, tmp_path / "script.py"]
-    first, *later = [subprocess.run(command, capture_output=True, text=True, check=True) for _ in range(3)]
-    started, result, work = first.stdout.splitlines()
-    assert (started, result[:3], work) == ("started", "36 ", "4 False")
-    for run in later:
-        assert run.stdout.splitlines()[1:] in ([result, "1 True"], [result, "2 True"])
-        assert run.stderr == ""
+
+    def run(_):
+        command = [sys.executable, tmp_path / "script.py"]
+        done = subprocess.run(command, capture_output=True, text=True, check=True)
+        return (*done.stdout.splitlines(), done.stderr)
+
+    with ThreadPoolExecutor(2) as pool:
+        first, later = list(pool.map(run, "12")), list(pool.map(run, "34"))
+    assert [(started, result[:3]) for started, result, *_ in first] == [("started", "36 ")] * 2
+    for _, result, work, errors in later:
+        assert result in (first[0][1], first[1][1])
+        assert work in ("1 True", "2 True") and errors == ""
 
 
 def test_the_key_has_the_size_the_configs_the_checks_and_the_machine(searches, monkeypatch):

@@ -140,7 +140,7 @@ def test_a_worker_never_outlives_its_parent(records, how):
         import signal
         from support.tuning import tuned
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        tuned([{"spin": 0}, {"fault": "hang"}], "interpreter")()
+        tuned([{"spin": 0}, {"fault": "hang"}])()
     """)
     try:
         wait_until(lambda: list(records.glob("*.unfinished.json")))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 import inspect
 from collections.abc import Callable, Iterable, Mapping
+from inspect import Parameter
 from typing import Any
 
 from tilery.errors import ArgumentError
@@ -34,35 +35,29 @@ def listed_configs(configs: Any) -> list[Config]:
 def configs_for_call(
     configs: Configs, signature: inspect.Signature, args: tuple[Any, ...], kwargs: Mapping[str, Any]
 ) -> list[Config]:
-    """A function of the call's arguments takes those that it names, with the kernel's defaults."""
+    """A function of the call's arguments may take just some: by the kernel's names, or else in order."""
     if not callable(configs):
         return listed_configs(configs)
     own = inspect.signature(configs).parameters
     kinds = [each.kind for each in own.values()]
-    if list(own) == ["args", "kwargs"] and kinds[0] != inspect.Parameter.VAR_POSITIONAL:
+    if list(own) == ["args", "kwargs"] and kinds[0] != Parameter.VAR_POSITIONAL:
         return listed_configs(configs(args, dict(kwargs)))  # as TileLang's benchmarks write it
     defaults = {
         name: each.default for name, each in signature.parameters.items() if each.default is not each.empty
     }
     named = defaults | dict(zip(signature.parameters, args, strict=False)) | dict(kwargs)
-    if inspect.Parameter.VAR_POSITIONAL in kinds or not named.keys() >= _required(own):
-        count = sum(kind <= inspect.Parameter.POSITIONAL_OR_KEYWORD for kind in kinds)
-        args = args if inspect.Parameter.VAR_POSITIONAL in kinds else args[:count]
-    else:
-        args = tuple(named[name] for name in _required(own) if own[name].kind == own[name].POSITIONAL_ONLY)
-    rest = [name for name in list(own)[len(args) :] if own[name].kind != own[name].VAR_POSITIONAL]
-    keywords = {name: named[name] for name in rest if name in named}
-    if inspect.Parameter.VAR_KEYWORD in kinds:
-        keywords |= kwargs
-    return listed_configs(configs(*args, **keywords))
-
-
-def _required(parameters: Mapping[str, inspect.Parameter]) -> Any:
-    return {
-        name: None
-        for name, each in parameters.items()
-        if each.default is each.empty and each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
-    }.keys()
+    keywords = [
+        name for name in own if own[name].kind in (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
+    ]
+    required = {name for name in keywords if own[name].default is Parameter.empty}
+    if Parameter.VAR_POSITIONAL not in kinds:
+        by_name = (
+            Parameter.POSITIONAL_ONLY not in kinds and required <= named.keys() and own.keys() & named.keys()
+        )
+        args = () if by_name else args[: sum(kind <= Parameter.POSITIONAL_OR_KEYWORD for kind in kinds)]
+    filled = [name for name in own if own[name].kind <= Parameter.POSITIONAL_OR_KEYWORD][: len(args)]
+    rest = {name: named[name] for name in keywords if name in named and name not in filled}
+    return listed_configs(configs(*args, **rest | dict(kwargs if Parameter.VAR_KEYWORD in kinds else {})))
 
 
 def keywords_of(config: Config) -> dict[str, Any]:

@@ -22,7 +22,8 @@ _LEAST = {
     "max_mismatched_ratio": 0,
     "early_stop_factor": 1,
 }
-# A cold compiler on a busy machine takes seconds, and that is no candidate's fault.
+# A cold start on a busy machine takes seconds, and that is no candidate's fault.
+_LEAST_TRACE_SECONDS = 2
 _LEAST_COMPILE_SECONDS = 10
 
 
@@ -68,8 +69,12 @@ class TuningOptions:
 
     @property
     def timeout_s(self) -> float:
-        """For tracing, and for a call. A timeout of 0 or None is no limit."""
+        """For a call. A timeout of 0 or None is no limit."""
         return self.timeout or math.inf
+
+    @property
+    def trace_timeout_s(self) -> float:
+        return max(self.timeout_s, _LEAST_TRACE_SECONDS)
 
     @property
     def compile_timeout_s(self) -> float:

@@ -78,7 +78,7 @@ class Problem:
     def trace(self, candidates: Iterable[Candidate]) -> None:
         pending = [each for each in candidates if each.func is None and each.error is None]
         with contextlib.closing(
-            attempt_each(self._trace, pending, "tracing", self.options.timeout_s)
+            attempt_each(self._trace, pending, "tracing", self.options.trace_timeout_s)
         ) as done:
             for candidate, result in done:
                 if isinstance(result, Exception):

@@ -56,7 +56,7 @@ def tuning_problem(
 
     errors = []
     for config in configs:
-        ((_, program),) = attempt_each(program_for, [config], "tracing", options.timeout_s)
+        ((_, program),) = attempt_each(program_for, [config], "tracing", options.trace_timeout_s)
         if isinstance(program, Program):
             break
         if isinstance(program, UsageError):

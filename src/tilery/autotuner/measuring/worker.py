@@ -21,6 +21,7 @@ from pathlib import Path
 from typing import Any
 
 from tilery import settings
+from tilery.autotuner.measuring import host_lock
 from tilery.autotuner.measuring.snapshot import Snapshot
 from tilery.autotuner.measuring.trial import Outcome, Results, Trial, run_trial
 from tilery.drivers.supervision import kill_group
@@ -67,7 +68,8 @@ class Worker:
     def run(self, trial: Trial, inputs: Snapshot) -> tuple[Outcome, Results | None]:
         try:
             if not self._is_ready:
-                self._is_ready = self._receive()
+                with host_lock.working():  # Its imports would disturb another worker's timing.
+                    self._is_ready = self._receive()
             self._errors.seek(0)
             self._errors.truncate()
             self._connection.send((trial, None if inputs.token == self._inputs_token else inputs))
