@@ -11,7 +11,7 @@ import tilery.language as T
 from support import arrays, programs
 from support.neon import NEON, compile_for_neon, require_neon
 from support.toolchains import require
-from tilery.backends.cpu import backend
+from tilery.backends.cpu import device
 from tilery.drivers.processor import host_arch
 
 
@@ -100,7 +100,7 @@ def test_a_mistake_in_a_prelude_is_worded_at_the_user_s_line(prelude, message):
 
 
 def test_generated_code_that_does_not_compile_is_reported_as_our_bug(monkeypatch):
-    monkeypatch.setattr(backend, "emit_device", lambda *arguments: "this is not C")
+    monkeypatch.setattr(device, "emit_device", lambda *arguments: "this is not C")
     with pytest.raises(tilery.CompileError, match="a bug in Tilery") as caught:
         tilery.compile(programs.scale(), target="cpu")
     assert "error:" not in str(caught.value)
