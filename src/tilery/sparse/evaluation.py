@@ -77,7 +77,7 @@ def _first_kernel(
 def evaluate_into(tensor: Tensor, text: str, operands: Mapping[str, Any]) -> Tensor:
     """`tensor` itself, overwritten, or a result that was computed in another dtype and cast to its own."""
     kernel = kernel_for(text, operands, {RESULT: tensor.format}, tensor, "auto")
-    types = {
+    types: dict[str, Any] = {
         name: type(each) if type(each) in NUMBER_TYPES else each.dtype for name, each in operands.items()
     }
     dtype = _result_dtype(text, tuple(types.items()))

@@ -205,7 +205,7 @@ def _batched_entries(shape: Shape, kind: str, pos: Array, crd: Array, values: Ar
         raise FormatError(f"the arrays of a {kind} tensor do not suit its shape {shape}")
     grid = (matrix[0] // block[0], matrix[1] // block[1])
     format = Format.parse("csr" if kind.endswith("r") else "csc", 2)
-    places = np.indices(crd.shape)
+    places: Array = np.indices(crd.shape)
     sparse_coords: Array = np.empty((2, *crd.shape), np.int64)
     for index in np.ndindex(batch):
         levels = compressed_levels(grid, format, pos[index], crd[index], places[-1][index])
