@@ -1,12 +1,13 @@
 """The usual call, as straight-line Python made for one signature, since loops would take microseconds.
 
-The function takes `out` and then the operands. Unless all is as the kernel takes it, it gives
+The function takes the operands in a dict, and `out`. Unless all is as the kernel takes it, it gives
 NotImplemented before anything has run. The compiled code itself checks dtypes, strides and overlap.
 No name of the user's appears in its source.
 """
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -50,12 +51,13 @@ class _Writer:
         signature, arrays = self._signature, []
         names = {operand.name: f"a{k}" for k, operand in enumerate(signature.operands)}
         for operand in signature.operands:
+            self._scope[f"{names[operand.name]}_name"] = sys.intern(operand.name)
+            self._lines.append(f"{names[operand.name]} = named.get({names[operand.name]}_name)")
             arrays += self._unpack(names[operand.name], Layout(operand))
         for access in dict.fromkeys(self._assignment.accesses):
             self._read_extents(names[access.name], access.indices)
         self._finish(arrays)
-        header = f"def call({', '.join(['out', *names.values()])}):"
-        exec("\n    ".join([header, *self._lines]), self._scope)
+        exec("\n    ".join(["def call(named, out):", *self._lines]), self._scope)
         call: DirectCall = self._scope["call"]
         return call
 
@@ -84,7 +86,9 @@ class _Writer:
             arrays = [name]
         else:
             self._decline_if(f"type({name}) is not Tensor")
-            self._lines.append(f"{name}_shape, format, {name}_pos, {name}_crd, {name}_values = {name}.levels")
+            self._lines.append(
+                f"{name}_shape, format, {name}_pos, {name}_crd, {name}_values = {name}._levels"
+            )
             self._decline_if(f"format is not {name}_format and format != {name}_format")
             arrays = [f"{name}_{kind}[{level}]" for kind, level in layout.index_arrays] + [f"{name}_values"]
             if layout.is_dense:

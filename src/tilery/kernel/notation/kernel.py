@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -56,8 +55,7 @@ class NotationKernel(Kernel):
         self._layouts = tuple(map(Layout, signature.operands))
         self._result = Layout(signature.result)
         is_simple = not self._assignment.accumulates and "out" not in self._names
-        self._keywords = dict.fromkeys(self._names).keys() if is_simple and self._names else None
-        self._pick: Any = operator.itemgetter(*self._names, *self._names[:1]) if self._names else None
+        self._keyword_count = len(self._names) if is_simple else -1
         self._others: dict[Signature, NotationKernel] = {}
         self._own_call = make_direct_call(signature, self._direct_call)
         # Those of the variants that the last calls took, without `out` and with it.
@@ -72,35 +70,39 @@ class NotationKernel(Kernel):
         return f"<Kernel {self.signature.text} on {self.target}>"
 
     def __call__(self, /, *args: Any, out: Any = None, **named: Any) -> Any:
-        if not args:
-            return self.call_by_name(named, out)
-        values: Sequence[Any] = args
-        if named or self._keywords is None or len(args) != len(self._names):
-            values, out = operands.in_order(self._assignment, args, named, out)
-        result = self._call_directly(values, out)
-        return self._call_converting(values, out) if result is NotImplemented else result
+        if args and not named and len(args) == self._keyword_count:
+            named = dict(zip(self._names, args, strict=True))
+        elif args or len(named) != self._keyword_count:
+            named, out = self._by_name(args, named, out)
+        result = self._call_directly(named, out)
+        return self._call_converting(named, out) if result is NotImplemented else result
 
     def call_by_name(self, named: Mapping[str, Any], out: Any) -> Any:
-        if named.keys() == self._keywords:
-            values = self._pick(named)[:-1]  # an itemgetter of one name would give no tuple
-        else:
-            values, out = operands.in_order(self._assignment, (), named, out)
-        result = self._call_directly(values, out)
-        return self._call_converting(values, out) if result is NotImplemented else result
+        if len(named) != self._keyword_count:
+            named, out = self._by_name((), named, out)
+        result = self._call_directly(named, out)
+        return self._call_converting(named, out) if result is NotImplemented else result
 
-    def _call_directly(self, values: Sequence[Any], out: Any) -> Any:
+    def _by_name(self, args: Sequence[Any], named: Mapping[str, Any], out: Any) -> tuple[dict[str, Any], Any]:
+        values, out = operands.in_order(self._assignment, args, named, out)
+        return dict(zip(self._names, values, strict=True)), out
+
+    def _call_directly(self, named: Mapping[str, Any], out: Any) -> Any:
         try:
             for call in self._latest[out is not None]:
-                if (result := call(out, *values)) is not NotImplemented:
+                if (result := call(named, out)) is not NotImplemented:
                     return result
         except KernelError as error:
             return _declined(error)
         return NotImplemented
 
-    def _call_converting(self, values: Sequence[Any], out: Any) -> Any:
+    def _call_converting(self, named: Mapping[str, Any], out: Any) -> Any:
+        if any(name not in named for name in self._names):
+            named, out = self._by_name((), named, out)
+        values = [named[name] for name in self._names]
         bound = operands.bind(self.signature, values)
         target = None if out is None else operands.bind_out(out, self.signature.result.rank)
-        result = self._call_directly(bound, target)
+        result = self._call_directly(dict(zip(self._names, bound, strict=True)), target)
         if result is NotImplemented:
             result = self._call_variant(bound, target)
         if out is not None or isinstance(result, Tensor):
