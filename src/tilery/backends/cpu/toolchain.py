@@ -60,7 +60,12 @@ def build_kernel(
     own = [*kernel_flags(compiler, cpu), "-shared"]
     if any(definition.options.debug_symbols for definition in definitions):
         # At -O1 functions keep their names and parameters. GCC needs the last flag to form FMAs there.
-        own += ["-g", "-O1", "-fno-omit-frame-pointer", *["-fexpensive-optimizations"] * (compiler.family == "gcc")]
+        own += [
+            "-g",
+            "-O1",
+            "-fno-omit-frame-pointer",
+            *["-fexpensive-optimizations"] * (compiler.family == "gcc"),
+        ]
     extra = list(usable_flags(user_flags))
     if sources.edited_file is not None:
         return _build_edited(compiler, sources, definitions, own, extra)
