@@ -137,6 +137,24 @@ def test_it_survives_pickling_and_the_cache(add):
         np.testing.assert_array_equal(kernel(A=csr(), B=csr()).to_dense(), MATRIX * 2)
 
 
+def test_an_export_runs(tmp_path):
+    kernel = tilery.compile("B(i,j) = A(j,i)", formats={"A": "csr", "B": "csr"}, target="cpu")
+    kernel.export(tmp_path / "kernel")
+    np.testing.assert_array_equal(tilery.load(tmp_path / "kernel")(A=csr()).to_dense(), MATRIX.T)
+
+
+def test_nothing_reaches_the_compiled_code_unvalidated(spmv):
+    for method in (spmv.get_profiler, lambda: spmv.as_torch_op("tests::spmv")):
+        with pytest.raises(tilery.TileryError, match="index notation"):
+            method()
+
+
+def test_constants_alone_and_awkward_names(target):
+    assert tilery.compile("a = 1 / 4", target=target)() == 0.25
+    kernel = tilery.compile("int(for) = out(for,chunk) * block(chunk)", formats={"out": "csr"}, target=target)
+    assert kernel(out=csr(), block=X).tolist() == [7, 6]
+
+
 def test_edited_source_runs_and_is_never_replaced_by_a_variant():
     kernel = tilery.compile("B(i,j) = A(i,j) * 2.5", formats={"A": "csr", "B": "csr"}, target="cpu")
     edited = kernel.with_source(kernel.kernel_source.replace("2.5", "4.0"))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from tilery.abi.signature import Signature
 from tilery.arrays import dense
 from tilery.arrays.sparse import Tensor
 from tilery.compiler.editing import compile_with_edits
-from tilery.errors import ArgumentError, KernelError, TargetError
+from tilery.errors import ArgumentError, KernelError, TargetError, TileryError
 from tilery.kernel.kernel import Kernel
 from tilery.kernel.notation import operands
 from tilery.kernel.notation.direct import DirectCall, make_direct_call
@@ -68,6 +68,17 @@ class NotationKernel(Kernel):
 
     def __repr__(self) -> str:
         return f"<Kernel {self.signature.text} on {self.target}>"
+
+    # These would hand the compiled code index arrays that nothing has validated.
+
+    def as_torch_op(self, *arguments: Any, **options: Any) -> NoReturn:
+        raise TileryError("a kernel of index notation cannot be a PyTorch operator", hint="call it directly")
+
+    def get_profiler(self, *arguments: Any, **options: Any) -> NoReturn:
+        raise TileryError(
+            "the profiler cannot generate operands for a kernel of index notation",
+            hint="time a call with tilery.profiler.do_bench(lambda: kernel(...))",
+        )
 
     def __call__(self, /, *args: Any, out: Any = None, **named: Any) -> Any:
         if args and not named and len(args) == self._keyword_count:
