@@ -69,8 +69,8 @@ def test_bench_gives_flops_for_a_gemm_and_bytes_otherwise(cli):
 def test_a_wrong_result_fails_the_check_and_saves_nothing(cli, monkeypatch):
     call = run_command._call
 
-    def miscompiled(kernel, inputs):
-        results = call(kernel, inputs)
+    def miscompiled(kernel, inputs, **options):
+        results = call(kernel, inputs, **options)
         if kernel.target == "cpu":
             results["Y"][3] *= 1.01
         return results
