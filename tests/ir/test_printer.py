@@ -68,4 +68,4 @@ def test_an_example_prints_in_the_ordinary_language_and_reads_back(name):
 def test_an_example_reads_back_after_every_cpu_pass(name):
     _, launches = split_host(check_passes(EXAMPLES[name](), SHARED_PIPELINE), ())
     for launch in launches:
-        check_passes(launch, pipeline(tilery.Target("cpu -isa=sse2").cpu))
+        check_passes(launch, pipeline(launch, tilery.Target("cpu -isa=sse2").cpu))

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from tilery.abi import Artifact, CompileOptions, KernelDefinition, Plan
 from tilery.dtypes import DType
+from tilery.ir import PrimFunc
 from tilery.passes.runner import Pass
 
 __all__ = ["Backend", "Executable", "ForeignArrays", "NewArray", "Package", "Sources"]
@@ -63,7 +64,7 @@ class Backend(Protocol):
     def loads_without_compiling(self) -> bool:
         """Whether all that `load` needs besides an artifact has been built."""
 
-    def pipeline(self) -> list[Pass]:
+    def pipeline(self, launch: PrimFunc) -> list[Pass]:
         """The passes that lower the function of one launch."""
 
     def emit(self, plan: Plan, definitions: Sequence[KernelDefinition]) -> Sources: ...

@@ -53,7 +53,7 @@ def lower(func: PrimFunc, options: CompileOptions) -> tuple[Plan, tuple[KernelDe
     whole = run(merge_aliases(verify(func), options.aliases), SHARED_PIPELINE)
     plan, launches = split_host(whole, options.out_idx)
     return plan, tuple(
-        _define(run(launch, backend_for(options).pipeline()), settings)
+        _define(run(launch, backend_for(options).pipeline(launch)), settings)
         for launch, settings in zip(launches, _settings_of(launches, options.settings), strict=True)
     )
 

@@ -16,6 +16,7 @@ from tilery.drivers.c_compiler import compiler_identity, find_c_compiler
 from tilery.drivers.processor import host_arch, host_features, host_system
 from tilery.drivers.shared_library import SharedLibrary
 from tilery.errors import TargetError
+from tilery.ir import PrimFunc
 from tilery.passes.runner import Pass
 from tilery.targets import CpuModel
 
@@ -32,12 +33,12 @@ class CpuBackend:
     def loads_without_compiling(self) -> bool:
         return not self._cpu.runs_here or has_runtime_library()
 
-    def pipeline(self) -> list[Pass]:
+    def pipeline(self, launch: PrimFunc) -> list[Pass]:
         if self._cpu.runs_here:
             prepare_runtime_library()
         from tilery.backends.cpu.pipeline import pipeline
 
-        return pipeline(self._cpu, debug_symbols=self._options.settings.debug_symbols)
+        return pipeline(launch, self._cpu, debug_symbols=self._options.settings.debug_symbols)
 
     def emit(self, plan: Plan, definitions: Sequence[KernelDefinition]) -> Sources:
         from tilery.backends.cpu.device import emit_device

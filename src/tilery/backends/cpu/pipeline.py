@@ -24,10 +24,12 @@ from tilery.passes.version_loops import version_loops
 from tilery.targets.cpu import CpuModel
 
 
-def pipeline(cpu: CpuModel, *, debug_symbols: bool = False) -> list[Pass]:
+def pipeline(launch: PrimFunc, cpu: CpuModel, *, debug_symbols: bool = False) -> list[Pass]:
     def for_cpu(step: Callable[[PrimFunc, CpuModel], PrimFunc]) -> Pass:
         return update_wrapper(partial(step, cpu=cpu), step)  # type: ignore[call-arg]
 
+    if is_trusted(launch):  # It is plain serial loops already, and needs no guards.
+        return [legalize_arithmetic, for_cpu(vectorize)]
     steps: list[Pass] = [
         refuse_unsupported_types,
         simplify,  # Writes out names in indices, which every analysis below reads.
@@ -47,13 +49,5 @@ def pipeline(cpu: CpuModel, *, debug_symbols: bool = False) -> list[Pass]:
         for_cpu(vectorize),  # Last: it turns guards into masks, and its accesses are raw addresses.
     ]
     if debug_symbols:  # Statements then run in the order of their lines, and tiles stay whole.
-        steps = [keep_names, *(step for step in steps if step is not fuse_loops)]
-    # A trusted launch is plain serial loops already, and needs no guards.
-    return [step if step in (legalize_arithmetic, steps[-1]) else _unless_trusted(step) for step in steps]
-
-
-def _unless_trusted(step: Pass) -> Pass:
-    def run(func: PrimFunc) -> PrimFunc:
-        return func if is_trusted(func) else step(func)
-
-    return update_wrapper(run, step)
+        return [keep_names, *(step for step in steps if step is not fuse_loops)]
+    return steps

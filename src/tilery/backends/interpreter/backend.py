@@ -16,7 +16,7 @@ from tilery.backends.interpreter.launch import run_launch
 from tilery.backends.interpreter.memory import Memory
 from tilery.backends.plan_text import print_plan
 from tilery.errors import KernelError, TargetError
-from tilery.ir import Buffer
+from tilery.ir import Buffer, PrimFunc
 from tilery.passes.runner import Pass
 
 
@@ -30,7 +30,7 @@ class InterpreterBackend:
     def loads_without_compiling(self) -> bool:
         return True
 
-    def pipeline(self) -> list[Pass]:
+    def pipeline(self, launch: PrimFunc) -> list[Pass]:
         return []
 
     def emit(self, plan: Plan, definitions: Sequence[KernelDefinition]) -> Sources:
