@@ -12,7 +12,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from tilery import abi, ir, language, layout, sparse
+    from tilery import abi, ir, language, layout, ptxsim, sparse
     from tilery.autotuner import autotune
     from tilery.compat import env, math, set_log_level, tvm
     from tilery.compat.math import cdiv, next_power_of_2
@@ -76,6 +76,7 @@ __all__ = [
     "math",
     "next_power_of_2",
     "par_compile",
+    "ptxsim",
     "set_log_level",
     "sparse",
     "tvm",

@@ -1,0 +1,28 @@
+"""How long the simulator takes over Triton's 256^3 float16 matmul, with every check. The aim is under 5 s."""
+
+import runpy
+import time
+from pathlib import Path
+
+import numpy as np
+
+SIZE = 256
+
+
+def main():
+    kernels = runpy.run_path(str(Path(__file__).parent.parent / "tests/ptxsim/triton_kernels.py"))
+    a, b = np.random.default_rng(0).integers(-4, 5, (2, SIZE, SIZE)).astype(np.float16)
+    for tile in (128, 64):
+        args = [a, b, np.zeros((SIZE, SIZE), np.float32)]
+        constants = dict.fromkeys("MNK", SIZE) | {"TILE": tile, "DEPTH": 32, "FLIP_A": False, "FLIP_B": False}
+        kernels["ptx_of"](kernels["matmul"], args, **constants)  # Triton's own time is left out.
+        start = time.perf_counter()
+        report = kernels["launch"](kernels["matmul"], (SIZE // tile,) * 2, args, **constants)
+        seconds = time.perf_counter() - start
+        np.testing.assert_array_equal(args[2], a.astype(np.float32) @ b.astype(np.float32))
+        counts = f"{report.instructions.total()} warp instructions, {report.bank_conflicts} bank conflicts"
+        print(f"tile {tile}x{tile}x32: {seconds:.2f} s for {counts}")
+
+
+if __name__ == "__main__":
+    main()
