@@ -88,6 +88,31 @@ def _show(
     raise typer.Exit(conclude(lambda: show(reference, assignments or [], stage, target), as_json))
 
 
+@app.command("check")
+def _check(
+    reference: Annotated[str, typer.Argument(metavar="FILE[:KERNEL]", help="A .ptx or .cu file.")],
+    arguments: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="ARGUMENT", help="In order: 5, 0.5, null, a.npy, float16[64,32], int32[8]=0."),
+    ] = None,
+    grid: Annotated[str, typer.Option(metavar="X[,Y[,Z]]", help="The number of blocks.")] = "1",
+    block: Annotated[str | None, typer.Option(metavar="X[,Y[,Z]]", help="The threads of a block.")] = None,
+    shared_bytes: Annotated[int | None, typer.Option(min=0, help="Dynamic shared memory.")] = None,
+    macros: Annotated[list[str] | None, typer.Option("-D", metavar="NAME=VALUE", help="A macro.")] = None,
+    folders: Annotated[
+        list[str] | None, typer.Option("-I", metavar="DIR", help="A folder of headers.")
+    ] = None,
+    seed: Annotated[int, typer.Option(min=0, help="For the inputs that are made up.")] = 0,
+    as_json: Json = False,
+) -> None:
+    """Find races, bad addresses and bank conflicts in PTX or CUDA, with no GPU."""
+    from tilery.cli.simulate import simulate
+
+    options = [f"-D{macro}" for macro in macros or []] + [f"-I{folder}" for folder in folders or []]
+    given = (reference, arguments or [], grid, block, shared_bytes, options, seed)
+    raise typer.Exit(conclude(lambda: simulate(*given), as_json))
+
+
 @app.command("eval")
 def _eval(
     expression: Annotated[str, typer.Argument(metavar="EXPRESSION", help='Such as "y(i) = A(i,j) * x(j)".')],

@@ -1,0 +1,151 @@
+"""`tilery check`: run a .ptx or .cu file in the simulator, and print what it finds beside the source."""
+
+from __future__ import annotations
+
+import linecache
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tilery import ptxsim
+from tilery.cli.reporting import Report, UsageError, choices_hint
+from tilery.drivers.nvrtc import compile_to_ptx, header_options
+from tilery.errors import Span
+from tilery.ptxsim.launch import run_entry
+from tilery.ptxsim.parser import Entry, Variable, parse
+
+_ASSUMED_ARRAY, _ASSUMED_INTEGER, _ASSUMED_FLOAT = "float32[1048576]", "256", "1.0"
+_ASSUMED_BLOCK, _ASSUMED_SHARED_BYTES = (128,), 48 * 1024
+_ARGUMENT_HINT = (
+    "an argument is a number, null, a .npy file, or an array such as float16[64,32] or int32[8]=0"
+)
+_LISTED_LINES = 10
+
+
+def simulate(
+    reference: str,
+    arguments: Sequence[str],
+    grid: str,
+    block: str | None,
+    shared_bytes: int | None,
+    options: Sequence[str],
+    seed: int,
+) -> Report:
+    entry = _load_entry(reference, options)
+    if len(arguments) > len(entry.parameters):
+        raise UsageError(f"{entry.name} takes {len(entry.parameters)} arguments, but got {len(arguments)}")
+    assumed = [_assume(parameter) for parameter in entry.parameters[len(arguments) :]]
+    texts, rng = [*arguments, *assumed], np.random.default_rng(seed)
+    values = [
+        _argument(text, parameter, rng) for text, parameter in zip(texts, entry.parameters, strict=True)
+    ]
+    blocks = _sizes(grid)
+    threads = _sizes(block) if block else entry.required_block or entry.largest_block or _ASSUMED_BLOCK
+    title = f"{entry.name}: grid {blocks}, block {threads}".replace(",)", ")")
+    if assumed:
+        title += f"; assumed the arguments {' '.join(assumed)}"
+    if shared_bytes is None:
+        shared_bytes = _ASSUMED_SHARED_BYTES * entry.uses_dynamic_shared
+        title += f"; assumed --shared-bytes {shared_bytes}" * entry.uses_dynamic_shared
+    data = {"kernel": entry.name, "grid": blocks, "block": threads, "arguments": texts}
+    try:
+        report = run_entry(entry, blocks, threads, values, shared_bytes)
+    except ptxsim.SimulationError as error:
+        related = [{**span._asdict(), "message": part} for span, part in error.related]
+        place = error.span._asdict() if error.span else {}
+        finding = {
+            "kind": error.kind,
+            "message": error.message,
+            "hint": error.hint,
+            **place,
+            "related": related,
+        }
+        return Report(f"{title}\n{error}", {**data, "findings": [finding]}, ok=False)
+    lines = [{**span._asdict(), **vars(counts)} for span, counts in report.by_line.items()]
+    return Report(f"{title}\n{_describe(report)}", {**data, "findings": [], **vars(report), "by_line": lines})
+
+
+def _load_entry(reference: str, options: Sequence[str]) -> Entry:
+    match = re.fullmatch(r"(.+\.(ptx|cu))(?::(.+))?", reference)
+    if not match:
+        hint = "to check a tile program, use tilery run FILE --target interpreter"
+        raise UsageError(f"{reference} is not a .ptx or .cu file", hint=hint)
+    file, suffix, name = match.groups()
+    try:
+        text = Path(file).read_text(encoding="utf-8", errors="replace")
+    except OSError as error:
+        raise UsageError(f"cannot read {file}: {error.strerror}") from None
+    linecache.checkcache()
+    if suffix == "cu":
+        text = compile_to_ptx(text, file, options=[f"-I{Path(file).parent}", *options, *header_options()])
+    elif options:
+        raise UsageError("-D and -I are for .cu files")
+    entries = parse(text, file if suffix == "ptx" else f"<PTX of {file}>")
+    # A C++ kernel also answers to the name that it has in the source.
+    names = [key for key in entries if name in (None, key) or key.startswith(f"_Z{len(name)}{name}")]
+    if len(names) != 1:
+        problem = f"has no kernel {name}" if name and not names else f"has {len(names)} kernels"
+        raise UsageError(
+            f"{file} {problem}", hint=f"name one as {file}:KERNEL; {choices_hint(name or '', entries)}"
+        )
+    return entries[names[0]]
+
+
+def _sizes(text: str) -> tuple[int, ...]:
+    if not re.fullmatch(r"\d+(,\d+)*", text, re.ASCII):
+        raise UsageError(f"{text!r} is not a list of sizes", hint="write them as 128 or 16,16")
+    return tuple(map(int, text.split(",")))
+
+
+def _assume(parameter: Variable) -> str:
+    if parameter.type.precision:
+        return _ASSUMED_FLOAT
+    return _ASSUMED_ARRAY if parameter.size_bytes == 8 else _ASSUMED_INTEGER
+
+
+def _argument(text: str, parameter: Variable, rng: np.random.Generator) -> Any:
+    try:
+        if text == "null":
+            return None
+        if text.endswith(".npy"):
+            return np.ascontiguousarray(np.load(text))
+        if match := re.fullmatch(r"(\w+)\[(.*)\](?:=(.+))?", text):
+            return _array(match[1], _sizes(match[2]), match[3], rng)
+        if parameter.type.precision or not re.fullmatch(r"-?\d+", text):
+            return np.dtype(f"f{parameter.size_bytes}").type(float(text))
+        return np.dtype(f"{'i' if text[0] == '-' else 'u'}{parameter.size_bytes}").type(int(text))
+    except (OSError, EOFError, OverflowError, TypeError, ValueError) as error:
+        raise UsageError(f"cannot pass {text!r} as {parameter.name}: {error}", hint=_ARGUMENT_HINT) from None
+
+
+def _array(name: str, shape: tuple[int, ...], fill: str | None, rng: np.random.Generator) -> Any:
+    import ml_dtypes  # noqa: F401  (gives NumPy the name bfloat16)
+
+    dtype = np.dtype(name)
+    if fill is not None:
+        return np.full(shape, int(fill) if dtype.kind in "iub" else float(fill), dtype)
+    # Stores of equal values are no race, so made-up data varies.
+    return (rng.integers(0, 8, shape) if dtype.kind in "iub" else rng.standard_normal(shape)).astype(dtype)
+
+
+def _describe(report: ptxsim.Report) -> str:
+    def row(span: Span, counts: ptxsim.Counts) -> str:
+        figures = f"{counts.instructions.total():12} {counts.bank_conflicts:14} {counts.global_sectors:14}"
+        return f"{figures}  {Path(span.file).name}:{span.line}  {span.text}".rstrip()
+
+    def cost(span: Span) -> tuple[int, int]:
+        counts = report.by_line[span]
+        return counts.bank_conflicts, counts.global_sectors + counts.instructions.total()
+
+    costliest = sorted(sorted(report.by_line, key=cost)[-_LISTED_LINES:])
+    return "\n".join(
+        [
+            f"no findings: {report.instructions.total()} warp instructions, "
+            f"{report.bank_conflicts} bank conflicts, {report.global_sectors} global sectors",
+            "instructions bank conflicts global sectors  costliest lines",
+            *(row(span, report.by_line[span]) for span in costliest),
+        ]
+    )
