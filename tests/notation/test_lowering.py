@@ -159,6 +159,13 @@ def test_cost_follows_the_entries_and_not_the_extents(target, n, value, want):
     }
 
 
+def test_a_tensor_of_the_highest_rank_transposes(rng):
+    indices, array = "abcdefghijklmnop", random_array(rng, (2,) * 16, 0.001)
+    text = f"B({','.join(indices)}) = A({','.join(reversed(indices))})"
+    got = run(text, "cpu", "coo", A=sparse.asarray(array, "csf"))
+    np.testing.assert_array_equal(checked_dense(got), array.T)
+
+
 def test_a_sum_of_eight_grows_linearly(rng):
     def source(count):
         names = "ABDEFGHK"[:count]

@@ -165,7 +165,7 @@ class _RadixSort:
             level, first, width = (scalar(each) for each in self._schedule[0])
             for later in self._schedule[1:]:
                 level, first, width = (
-                    select(number >= later[1], new, old)
+                    code.let("chosen", select(number >= later[1], new, old))
                     for new, old in zip(later, (level, first, width), strict=True)
                 )
             level, width = code.let("key", level), code.let("width", width)
