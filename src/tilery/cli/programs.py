@@ -101,7 +101,7 @@ def program_of(loaded: Loaded, given: Mapping[str, Any]) -> Program:
     params = [Param.of(param) for param in traced.func.params]
     _check_names(name, params, traced.arguments, given, files)
     sizes, made_up_sizes = choose_sizes(params, given, files)
-    scalars, made_up_scalars = choose_scalars(params, given | sizes)
+    scalars, made_up_scalars = choose_scalars(params, {**given, **sizes})
     values = sizes | scalars
     assumed = {**traced.assumed, **{key: values[key] for key in made_up_sizes + made_up_scalars}}
     return Program(

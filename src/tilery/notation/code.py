@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import reduce
-from typing import Any
+from typing import TypeGuard
 
 from tilery import dtypes, ir
 from tilery.dtypes import DType
@@ -307,5 +307,5 @@ def _remove_dead(body: ir.Body, wanted: set[ir.Var]) -> ir.Body:
     return prune(body)
 
 
-def _is_exit(node: Any) -> Any:
+def _is_exit(node: ir.Stmt) -> TypeGuard[ir.If]:
     return isinstance(node, ir.If) and node.then_body == (ir.Break(),)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from tilery.notation.terms import Indices, Read, Sum, Term, fold_pattern, is_full, reads_of
@@ -87,7 +87,11 @@ class Costs:
                 return _ENTRIES_PER_FIBER if is_thinned and (is_transposed or is_leading) else extent
             return 0.9 * extent if node.free.isdisjoint(bound) else _ENTRIES_PER_FIBER
 
-        return fold_pattern(term, leaf, lambda parts: min(parts, default=extent), max)
+        def fewest(parts: list[float]) -> float:
+            return min(parts, default=extent)
+
+        most: Callable[[list[float]], float] = max
+        return fold_pattern(term, leaf, fewest, most)
 
     def deeper(self, path: Path, term: Term, index: str) -> Path:
         count = path.counts[-1] * self.trips(term, index, path.order, expands_sums=False)

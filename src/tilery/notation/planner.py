@@ -291,7 +291,7 @@ class _Planner:
         self, indices: Indices, term: Term, bound: Indices, estimate: Callable[[Indices], _Option]
     ) -> _Option:
         """The cheapest order of `indices`, or a good one if there are many."""
-        best_order = self._first_order(indices, term, bound)
+        best_order: Indices = self._first_order(indices, term, bound)
         best, tried = estimate(best_order), {best_order}
         pending = (
             list(itertools.permutations(indices))

@@ -148,7 +148,7 @@ class _RadixSort:
             "digit_bits", minimum(maximum(bit_length(count) - 1, _MIN_DIGIT_BITS), _MAX_DIGIT_BITS)
         )
         # For each key, from the last: its level, its first pass and the bits that each of its passes takes.
-        self._schedule: list[tuple[int, Scalar, Scalar]] = []
+        self._schedule: list[tuple[Scalar | int, ...]] = []
         self.passes = ZERO
         for level, size in reversed(list(enumerate(sizes))):
             bits = code.let("key_bits", bit_length(maximum(size - 1, 1)))
