@@ -24,7 +24,7 @@ import norm as norm_example
 import softmax as softmax_example
 
 GPU_TILE = (128, 128, 32)
-BEST_TILE = (256, 256, 128)
+LARGE_TILES = [(256, 256, 128), (512, 256, 128), (384, 320, 96)]
 MATMUL_SHAPES = [
     (1024,) * 3,
     (1536,) * 3,
@@ -70,14 +70,14 @@ def matmul():
         a, b = random(m, k), random(k, n)
         ours = {
             f"tile {label(tile)}": call(matmul_example.matmul(m, n, k, *tile), a, b)
-            for tile in (GPU_TILE, BEST_TILE)
+            for tile in (GPU_TILE, *LARGE_TILES)
         }
         compare(f"matmul {label((m, n, k))}", ours, products(a, b), 2 * m * n * k)
 
 
 def variants(size=1024):
     a, b = random(size, size), random(size, size)
-    for tile in (GPU_TILE, BEST_TILE):
+    for tile in (GPU_TILE, LARGE_TILES[0]):
         static = {"float32": call(matmul_example.matmul(size, size, size, *tile), a, b)}
         ours = {"dynamic": call(matmul_example.matmul(*T.dynamic("m, n, k"), *tile), a, b)}
         for dtype in map(np.dtype, (np.float16, ml_dtypes.bfloat16)):
@@ -123,7 +123,7 @@ def rows(m=4096, n=1024):
 
 
 def large_matmul_seconds(size=2048):
-    kernel = matmul_example.matmul(size, size, size, *BEST_TILE)
+    kernel = matmul_example.matmul(size, size, size, *LARGE_TILES[0])
     return race({"": call(kernel, random(size, size), random(size, size))})[""]
 
 

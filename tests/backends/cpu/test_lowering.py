@@ -161,3 +161,31 @@ def test_products_past_a_ragged_edge_are_skipped_only_if_unseen(target, rng, use
         np.testing.assert_array_equal(d, a @ b)
     elif target != "interpreter":
         assert "tile_stop" in kernel.kernel_source
+
+
+@pytest.mark.parametrize("depths", [(20, 20), (20, 27), (27, 20)])
+@pytest.mark.parametrize("overwrites", [False, True])
+def test_terms_past_a_ragged_depth_are_skipped_only_if_both_operands_are_padding(target, depths, overwrites):
+    @T.prim_func
+    def main(A: T.Tensor((16, depths[0])), B: T.Tensor((16, depths[1])), C: T.Tensor((16, 16))):
+        with T.Kernel(1):
+            a, b = T.alloc_shared((16, 16), T.float32), T.alloc_shared((16, 16), T.float32)
+            acc = T.alloc_fragment((16, 16), T.float32)
+            T.clear(acc)
+            for k in T.Pipelined(2):
+                T.copy(A[0, k * 16], a)
+                T.copy(B[0, k * 16], b)
+                if overwrites:
+                    a[1, 15] = 2
+                    b[1, 15] = 3
+                T.gemm(a, b, acc, transpose_B=True)
+            T.copy(acc, C)
+
+    a, b = (np.ones((16, depth), np.float32) for depth in depths)
+    a[0, -1] = b[0, -1] = np.inf  # which makes NaN of the other's padding
+    padded = [np.pad(each, ((0, 0), (0, 32 - each.shape[1]))) for each in (a, b)]
+    if overwrites:
+        padded[0][1, 15::16], padded[1][1, 15::16] = 2, 3
+    with np.errstate(invalid="ignore"):
+        expected = (padded[0][:, None] * padded[1]).sum(-1)
+    np.testing.assert_array_equal(tilery.compile(main, out_idx=[2])(a, b), expected)

@@ -69,11 +69,7 @@ class NotationKernel(Kernel):
     def __repr__(self) -> str:
         return f"<Kernel {self.signature.text} on {self.target}>"
 
-    # These would hand the compiled code index arrays that nothing has validated.
-
-    def as_torch_op(self, *arguments: Any, **options: Any) -> NoReturn:
-        raise TileryError("a kernel of index notation cannot be a PyTorch operator", hint="call it directly")
-
+    # It would hand the compiled code index arrays that nothing has validated.
     def get_profiler(self, *arguments: Any, **options: Any) -> NoReturn:
         raise TileryError(
             "the profiler cannot generate operands for a kernel of index notation",

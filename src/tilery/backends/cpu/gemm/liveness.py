@@ -1,4 +1,4 @@
-"""How much of an accumulator is ever seen. At a ragged edge, the rest need not be computed."""
+"""What matters of a product at a ragged edge: the sums that are ever seen, and the terms that are not 0."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from collections import defaultdict
 
 from tilery.arith import simplify
 from tilery.ir import (
+    Body,
     Buffer,
     BufferLoad,
     BufferStore,
@@ -19,12 +20,31 @@ from tilery.ir import (
     Var,
     build,
 )
-from tilery.ir.effects import Access, accesses, memory_read
+from tilery.ir.effects import Access, accesses, memory_read, memory_written
 from tilery.ir.traversal import defined_vars, free_vars, walk
 
 # For rows and for columns: how many can reach global memory, or None for all.
 Limits = tuple[Expr | None, Expr | None]
 _ALL: Limits = (None, None)
+
+
+def nonzero_depth(op: Gemm, earlier: Body) -> Expr | None:
+    """How far along K either operand can be nonzero, if copies among the `earlier` statements show it."""
+    rooms = []
+    for operand, axis in ((op.a, 0 if op.transpose_a else 1), (op.b, 1 if op.transpose_b else 0)):
+        writers = (node for node in reversed(earlier) if operand.buffer.data in memory_written(node))
+        match next(writers, None):
+            case Copy(src, dst, None) if (
+                dst == operand
+                and dst.axes == (0, 1) == tuple(range(len(dst.starts)))
+                and src.buffer.scope is Scope.GLOBAL
+                and not memory_read(src.starts)
+            ):
+                along = src.axes[axis]
+                rooms.append(build.call("sub", src.buffer.shape[along], src.starts[along]))
+            case _:
+                return None
+    return build.call("max", *rooms)
 
 
 class Liveness:

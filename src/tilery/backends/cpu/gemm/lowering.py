@@ -10,7 +10,7 @@ from typing import Any
 from tilery.arith import Analyzer
 from tilery.backends.cpu import vectors
 from tilery.backends.cpu.gemm.blocking import Run, panel_width, panels, row_runs, vector_widths
-from tilery.backends.cpu.gemm.liveness import Limits, Liveness
+from tilery.backends.cpu.gemm.liveness import Limits, Liveness, nonzero_depth
 from tilery.backends.cpu.gemm.operands import Matrix, Packed, Storage, compute_type
 from tilery.backends.cpu.gemm.prefetch import prefetch_share, upcoming_regions
 from tilery.ir import (
@@ -63,11 +63,11 @@ class _Lowering(ScopedRewriter):
 
     def visit(self, node: Node, known: Analyzer) -> Any:
         if isinstance(node, Gemm):
-            return self._gemm(node, (), known)
+            return self._gemm(node, (), (), known)
         if isinstance(node, For):
             upcoming, known = upcoming_regions(node), inside(node, known)
             parts = (
-                self._gemm(inner, upcoming[position], known)
+                self._gemm(inner, node.body[:position], upcoming[position], known)
                 if isinstance(inner, Gemm)
                 else self.body((inner,), known)
                 for position, inner in enumerate(node.body)
@@ -75,7 +75,8 @@ class _Lowering(ScopedRewriter):
             return replace(node, body=tuple(statement for part in parts for statement in part))
         return self._storage.rewrite_writer(self.descend(node, known)) if isinstance(node, Stmt) else node
 
-    def _gemm(self, op: Gemm, upcoming: Sequence[Region], known: Analyzer) -> Body:
+    def _gemm(self, op: Gemm, earlier: Body, upcoming: Sequence[Region], known: Analyzer) -> Body:
+        nonzero = nonzero_depth(op, earlier)
         binds, op = bind_loaded_operands(op)
         before, after = list(binds), []
         dtype = compute_type(op)
@@ -117,7 +118,10 @@ class _Lowering(ScopedRewriter):
         if c is None:
             c = staged(op.c, loads=op.clear != build.TRUE)
             after.append(Copy(c, op.c, span=op.span))
-        product = _Product(a_matrix, b_element, Matrix(c), op.clear, self._cpu)
+        depth: Expr = build.index(a_matrix.shape[1])
+        if nonzero is not None:
+            depth = build.call("min", nonzero, depth)
+        product = _Product(a_matrix, b_element, Matrix(c), depth, op.clear, self._cpu)
         live = self._liveness.limits(op.c.buffer) if op.c == build.whole(op.c.buffer) else (None, None)
         section = Section(f"gemm_{op.c.buffer.name}", product.loops(live, upcoming), span=op.span)
         return (*before, section, *after)
@@ -147,7 +151,10 @@ class _Lowering(ScopedRewriter):
 class _Product:
     """`c += a @ b` for operands that all have the dtype of the sums."""
 
-    def __init__(self, a: Matrix, b: PanelElement, c: Matrix, clear: Expr, cpu: CpuModel) -> None:
+    def __init__(
+        self, a: Matrix, b: PanelElement, c: Matrix, depth: Expr, clear: Expr, cpu: CpuModel
+    ) -> None:
+        self._depth = depth
         self._a, self._b, self._c, self._clear, self._cpu = a, b, c, clear, cpu
         self._dtype = c.region.buffer.dtype
         self._width = panel_width(c.shape[1], self._dtype, cpu)
@@ -227,8 +234,7 @@ class _Product:
         zeros = (
             part for total in sums.values() for part in vectors.variable(total, build.const(0, total.dtype))
         )
-        depth = build.index(self._a.shape[1])
-        body = (*zeros, For(k, _ZERO, depth, tuple(step)), If(self._clear, finish(False), finish(True)))
+        body = (*zeros, For(k, _ZERO, self._depth, tuple(step)), If(self._clear, finish(False), finish(True)))
         return Section(f"micro_kernel_{height}x{run.size}", body)
 
 
