@@ -24,7 +24,7 @@ import norm as norm_example
 import softmax as softmax_example
 
 GPU_TILE = (128, 128, 32)
-LARGE_TILES = [(256, 256, 128), (512, 256, 128), (384, 320, 96)]
+LARGE_TILES = [(256, 256, 128), (256, 320, 64)]
 MATMUL_SHAPES = [
     (1024,) * 3,
     (1536,) * 3,
