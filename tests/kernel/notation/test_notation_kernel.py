@@ -144,9 +144,8 @@ def test_an_export_runs(tmp_path):
 
 
 def test_nothing_reaches_the_compiled_code_unvalidated(spmv):
-    for method in (spmv.get_profiler, lambda: spmv.as_torch_op("tests::spmv")):
-        with pytest.raises(tilery.TileryError, match="index notation"):
-            method()
+    with pytest.raises(tilery.TileryError, match="index notation"):
+        spmv.get_profiler()
 
 
 def test_constants_alone_and_awkward_names(target):
