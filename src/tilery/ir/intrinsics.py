@@ -27,7 +27,7 @@ class Intrinsic:
     arity: int | None  # None for any number
     kinds: tuple[Kind, ...] = _ANY
     result: Result = Result.SAME
-    # Stands only in an `Evaluate`, and is never moved or dropped.
+    # Stands only in an `Evaluate` or as the whole value of a `Bind`, and is never moved or dropped.
     has_effect: bool = False
 
 
@@ -75,7 +75,20 @@ INTRINSICS: dict[str, Intrinsic] = {
     "store": Intrinsic(2, _ANY, Result.GIVEN, has_effect=True),  # (address, vector)
     "store_masked": Intrinsic(3, _ANY, Result.GIVEN, has_effect=True),  # (address, vector, mask)
     "prefetch": Intrinsic(1, _ANY, Result.GIVEN, has_effect=True),  # (any address, valid or not)
+    # (value, the lane or its distance). Every lane of the warp takes part.
+    **_rows("shfl_xor shfl_up shfl_down shfl_idx", Intrinsic(2, _ANY, Result.GIVEN, has_effect=True)),
+    "sync_named": Intrinsic(2, _INTEGER, Result.GIVEN, has_effect=True),  # (barrier, number of threads)
+    "move": Intrinsic(3, _ANY, Result.GIVEN, has_effect=True),  # (to, from, constant bytes), both aligned
+    "move_async": Intrinsic(4, _ANY, Result.GIVEN, has_effect=True),  # (to, from, bytes, else zeros)
+    "async_commit": Intrinsic(0, _ANY, Result.GIVEN, has_effect=True),
+    "async_wait": Intrinsic(1, _INTEGER, Result.GIVEN, has_effect=True),  # (groups that may be pending)
 }
+
+
+def has_effect(value: object) -> bool:
+    """Of an expression as a whole."""
+    row = INTRINSICS.get(getattr(value, "op", ""))
+    return row is not None and row.has_effect
 
 
 def identity(op: str, dtype: DType) -> int | float:

@@ -11,7 +11,7 @@ from tilery import dtypes
 from tilery.dtypes import DType
 from tilery.errors import CompileError
 from tilery.ir import build, nodes
-from tilery.ir.intrinsics import INTRINSICS, Result
+from tilery.ir.intrinsics import INTRINSICS, Result, has_effect
 from tilery.ir.nodes import Body, Buffer, Call, Const, Expr, PointerType, PrimFunc, Region, Scope, Stmt, Var
 from tilery.ir.traversal import children, walk
 
@@ -200,6 +200,11 @@ class _Verifier:
 
     def statement(self, node: Stmt) -> None:
         match node:
+            case nodes.Bind(var, Call() as call) if has_effect(call):
+                self.statement(nodes.Evaluate(call))
+                if call.dtype != var.dtype:
+                    raise _error(f"the value of {var.name} must be {var.dtype}, not {call.dtype}")
+                self.define(var)
             case nodes.Bind(var, value):
                 self.expect(value, var.dtype, f"the value of {var.name}")
                 if isinstance(value.ty, PointerType) and value.ty != var.ty:

@@ -32,6 +32,7 @@ from tilery.ir import (
     While,
     build,
 )
+from tilery.ir.intrinsics import has_effect
 from tilery.ir.traversal import children, free_vars, rewrite, walk
 from tilery.passes.scoped import ScopedRewriter, inside
 
@@ -64,6 +65,8 @@ def escaping_jumps(tree: Stmt | Body) -> list[Stmt]:
 def is_index_arithmetic(value: Expr) -> bool:
     if isinstance(value, Const | Var):
         return True
+    if has_effect(value):
+        return False
     is_index = value.dtype in (dtypes.int64, dtypes.bool_) or (
         isinstance(value, Cast) and value.dtype.is_integer and value.value.dtype == dtypes.int64
     )
@@ -140,7 +143,7 @@ def remove_unused(func: PrimFunc) -> PrimFunc:
         kept: list[Stmt] = []
         for node in reversed(body):
             match node:
-                case Bind(var, value) if var not in used and not _can_fault(value):
+                case Bind(var, value) if var not in used and not _can_fault(value) and not has_effect(value):
                     continue
                 case Allocate(buffer) if buffer.data not in used:
                     continue

@@ -1,0 +1,1 @@
+"""The lowering, printing and launching that all GPU targets share."""
