@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 from tilery.dtypes import DType, Kind
+from tilery.ir.ptx import INSTRUCTIONS
 
 _BOOL: tuple[Kind, ...] = ("bool",)
 _FLOAT: tuple[Kind, ...] = ("float",)
@@ -82,6 +83,10 @@ INTRINSICS: dict[str, Intrinsic] = {
     "move_async": Intrinsic(4, _ANY, Result.GIVEN, has_effect=True),  # (to, from, bytes, else zeros)
     "async_commit": Intrinsic(0, _ANY, Result.GIVEN, has_effect=True),
     "async_wait": Intrinsic(1, _INTEGER, Result.GIVEN, has_effect=True),  # (groups that may be pending)
+    **{
+        name: Intrinsic(len(row.operands), _ANY, Result.GIVEN, row.has_effect)
+        for name, row in INSTRUCTIONS.items()
+    },
 }
 
 
