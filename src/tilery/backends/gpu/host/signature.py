@@ -1,0 +1,61 @@
+"""The parameters of a GPU function. Its printer spells them out, and its launcher fills them in."""
+
+from __future__ import annotations
+
+from typing import Literal, NamedTuple
+
+from tilery import dtypes
+from tilery.abi import KernelDefinition
+from tilery.dtypes import DType
+from tilery.ir import Buffer, Var, build
+
+Kind = Literal["buffer", "extra", "tensor_map", "origin", "shape", "strides", "scalar"]
+
+EXTRA_PREFIX = "tl_"  # starts the name of a buffer that a pass added after the launch's own
+
+
+class Parameter(NamedTuple):
+    kind: Kind
+    name: str
+    dtype: DType  # of the value; for memory, of its elements
+    position: int  # among the launch's buffers; for a scalar, among its scalars
+    axis: int = 0
+
+
+def parameters(
+    definition: KernelDefinition, *, origins: bool = False
+) -> list[tuple[Parameter, Buffer | Var]]:
+    """Each parameter, with what it stands for in the body. All but memory are passed by value.
+
+    Some APIs pass only whole buffers. With `origins`, an array whose strides may be negative comes with the
+    number of elements that lie before its first.
+    """
+    buffers = [param for param in definition.body.params if isinstance(param, Buffer)]
+    scalars = [param for param in definition.body.params if isinstance(param, Var)]
+    found: list[tuple[Parameter, Buffer | Var]] = []
+    for position, buffer in enumerate(buffers):
+        kind: Kind = "extra" if buffer.name.startswith(EXTRA_PREFIX) else "buffer"
+        found.append((Parameter(kind, buffer.name, buffer.dtype, position), buffer))
+    found += [
+        (Parameter("origin", f"{buffer.name}_origin", dtypes.int32, position), buffer)
+        for position, buffer in enumerate(buffers)
+        if origins and _may_step_back(buffer)
+    ]
+    sizes: dict[Var, Parameter] = {}
+    for position, buffer in enumerate(buffers):
+        for kind in ("shape", "strides"):
+            for axis, size in enumerate(getattr(buffer, kind) or ()):
+                if isinstance(size, Var) and size not in scalars:
+                    sizes.setdefault(size, Parameter(kind, size.name, size.dtype, position, axis))
+    found += [(parameter, size) for size, parameter in sizes.items()]
+    found += [
+        (Parameter("scalar", var.name, var.dtype, position), var)
+        for group in definition.scalars
+        for position, var in enumerate(scalars)
+        if var.dtype == group.dtype
+    ]
+    return found
+
+
+def _may_step_back(buffer: Buffer) -> bool:
+    return any(stride is None or stride < 0 for stride in map(build.as_int, buffer.strides or ()))
