@@ -92,11 +92,21 @@ def record_reports(func: PrimFunc) -> PrimFunc:
     A thread that faults goes on, so that it reaches every barrier. It prints no more, and leaves each
     `while` loop that no other thread depends on.
     """
+    return _recorded(func, with_faults=True)
+
+
+def record_prints(func: PrimFunc) -> PrimFunc:
+    """Like `record_reports`, for a target that can trap: `Assert` and `check_index` stay."""
+    return _recorded(func, with_faults=False)
+
+
+def _recorded(func: PrimFunc, with_faults: bool) -> PrimFunc:
     *views, launch = func.body
     assert isinstance(launch, Launch)
-    if not (prints(launch) or _can_fault(launch)):
+    with_faults = with_faults and _can_fault(launch)
+    if not (prints(launch) or with_faults):
         return func
-    recorder = _Recorder(launch)
+    recorder = _Recorder(launch, with_faults)
     body = recorder.kernel()
     return replace(func, params=(*func.params, recorder.reports), body=(*views, replace(launch, body=body)))
 
@@ -176,13 +186,14 @@ class _Place(NamedTuple):
 
 
 class _Recorder:
-    def __init__(self, launch: Launch) -> None:
+    def __init__(self, launch: Launch, with_faults: bool) -> None:
         self._launch = launch
+        self._with_faults = with_faults
         self._sites = self._positions = 0
         size = _PRINTING_WORDS if prints(launch) else HEADER_WORDS
         self.reports = build.buffer("tl_reports", (_word(size),), int32, Scope.GLOBAL)
         self._varying = {var for var, n in zip(launch.thread_vars, launch.threads, strict=True) if n > 1}
-        minds_faults = _can_fault(launch) and any(isinstance(node, Print | While) for node in walk(launch))
+        minds_faults = with_faults and any(isinstance(node, Print | While) for node in walk(launch))
         self._sound = build.buffer("is_sound", (), dtypes.bool_, Scope.VAR) if minds_faults else None
 
     def kernel(self) -> Body:
@@ -212,7 +223,7 @@ class _Recorder:
             case Atomic(previous=Var() as previous):
                 self._varying.add(previous)
         has_while = any(isinstance(inner, While) for inner in walk(node))
-        if not (prints(node) or _can_fault(node) or (self._sound and has_while)):
+        if not (prints(node) or (self._with_faults and _can_fault(node)) or (self._sound and has_while)):
             return node
         match node:
             case Section(_, body):
@@ -220,10 +231,10 @@ class _Recorder:
             case If(condition, then_body, else_body):
                 inner = place._replace(is_uniform=place.is_uniform and not self._varies(condition))
                 arms = self._body(then_body, inner), self._body(else_body, inner)
-                return (*self._faults(condition, node), If(_clamped(condition), *arms, span=node.span))
+                return (*self._faults(condition, node), If(self._clamped(condition), *arms, span=node.span))
             case For() | While():
                 return self._loop(node, place, position)
-        faults, node = self._faults(node, node), _clamped(node)
+        faults, node = self._faults(node, node), self._clamped(node)
         match node:
             case Assert(condition, message):
                 return (*faults, self._fault(build.call("not", condition), "assertion", message, node.span))
@@ -247,17 +258,20 @@ class _Recorder:
         faults = [fault for part in header for fault in self._faults(part, node)]
         body = (*first, *self._body(node.body, place))
         if isinstance(node, For):
-            start, stop = map(_clamped, header)
+            start, stop = map(self._clamped, header)
             return (*before, *faults, replace(node, start=start, stop=stop, body=body))
-        condition = _clamped(node.condition)
+        condition = self._clamped(node.condition)
         if self._sound and not _waits(node):
             condition = build.call("and", BufferLoad(self._sound, ()), condition)
         if faults:
             condition, body = build.TRUE, (*faults, If(build.call("not", condition), (Break(),)), *body)
         return (*before, While(condition, body, span=node.span))
 
+    def _clamped(self, node: Any) -> Any:
+        return _clamped(node) if self._with_faults else node
+
     def _faults(self, tree: Node, owner: Stmt) -> list[Stmt]:
-        found = dict.fromkeys(_checks(tree, (), "a tile")) if _can_fault(tree) else ()
+        found = dict.fromkeys(_checks(tree, (), "a tile")) if self._with_faults and _can_fault(tree) else ()
         return [self._fault(fails, "out_of_bounds", message, owner.span) for fails, message in found]
 
     def _new_site(self, site: Site) -> tuple[Expr, str]:
