@@ -17,6 +17,7 @@ from tilery.ir.nodes import (
     Const,
     Continue,
     Copy,
+    CopyMode,
     DeclBuffer,
     Evaluate,
     Expr,
@@ -41,6 +42,7 @@ from tilery.ir.nodes import (
     Stmt,
     TileOp,
     Var,
+    WarpPolicy,
     While,
 )
 from tilery.ir.traversal import post_order_visit
@@ -62,6 +64,7 @@ __all__ = [
     "Const",
     "Continue",
     "Copy",
+    "CopyMode",
     "DeclBuffer",
     "Evaluate",
     "Expr",
@@ -86,6 +89,7 @@ __all__ = [
     "Stmt",
     "TileOp",
     "Var",
+    "WarpPolicy",
     "While",
     "assert_structural_equal",
     "post_order_visit",

@@ -11,6 +11,7 @@ from tilery.ir.nodes import (
     Buffer,
     BufferLoad,
     BufferStore,
+    Call,
     Copy,
     Expr,
     Fill,
@@ -74,6 +75,17 @@ def memory_read(tree: Tree) -> set[Var]:
 def memory_written(tree: Tree) -> set[Var]:
     """The `data` of each buffer that is written."""
     return {access.buffer.data for access in accesses(tree) if access.writes}
+
+
+def barrier_memory(tree: Tree) -> set[Var]:
+    """The `data` of each buffer that holds mbarriers, whose operations need no other ordering."""
+    addresses = [
+        node.barrier if isinstance(node, Copy) else node.args[0 if node.op.startswith("mbarrier_") else -1]
+        for node in walk(tree)
+        if isinstance(node, Copy)
+        or (isinstance(node, Call) and node.op.startswith(("mbarrier_", "bulk_copy_to_cluster")))
+    ]
+    return {part.buffer.data for part in walk(tuple(filter(None, addresses))) if isinstance(part, AddressOf)}
 
 
 def prints(tree: Tree) -> bool:

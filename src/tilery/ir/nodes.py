@@ -144,15 +144,22 @@ class Const(Expr):
 
 @_node
 class Call(Expr):
-    """An operator or intrinsic of the table in `intrinsics`. Nothing is converted implicitly."""
+    """An operator or intrinsic of the table in `intrinsics`. Nothing is converted implicitly.
+
+    Only "reinterpret" gives a pointer, of a uint64 address.
+    """
 
     op: str
     args: tuple[Expr, ...]
-    type: DType
+    type: DType | PointerType
+
+    @property
+    def ty(self) -> Type:
+        return self.type if isinstance(self.type, PointerType) else PrimType(self.type)
 
     @property
     def dtype(self) -> DType:
-        return self.type
+        return uint64 if isinstance(self.type, PointerType) else self.type
 
 
 @_node
@@ -214,7 +221,7 @@ class BufferLoad(Expr):
 
 @_node
 class AddressOf(Expr):
-    """A pointer for an intrinsic to read or write through. Only back ends make these."""
+    """A pointer for an intrinsic to read or write through."""
 
     buffer: Buffer
     indices: tuple[Expr, ...]
@@ -275,6 +282,7 @@ class Allocate(Stmt):
 
     buffer: Buffer
     is_output: bool = False
+    align_bytes: int = 0  # a power of two, where the target's own alignment may be too small
 
 
 @_node
@@ -392,13 +400,37 @@ class Parallel(Stmt):
 # operand is per-thread memory, or if a start, an extent or a value differs between threads.
 
 
+class CopyMode(StrEnum):
+    """When the result of a `Copy` is there. Until then, neither side may be written, nor `dst` read."""
+
+    SYNC = "sync"  # at once
+    ASYNC = "async"  # global to shared: with the threads' `move_async` copies, so at an `async_wait`
+    BULK = "bulk"  # to shared memory: when its `barrier` says so; to global memory: at a `bulk_wait`
+
+
 @_node
 class Copy(Stmt):
-    """The paired extents are equal. With `atomic`, elements are combined by that operator."""
+    """The paired extents are equal. With `atomic`, elements are combined by that operator.
+
+    The first of the threads that reach a bulk copy issues it, and has `barrier` expect its bytes.
+
+    The blocks of a cluster whose ranks are set in `multicast` all run the copy, and all receive what
+    `src` is in the lowest of them. With `dst_block`, `dst` and `barrier` are those of the block of that
+    rank, and the copy also arrives at `barrier`, once.
+    """
 
     src: Region
     dst: Region
     atomic: str | None = None
+    mode: CopyMode = CopyMode.SYNC
+    barrier: AddressOf | None = None
+    multicast: int = 0
+    dst_block: Expr | None = None
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is done at once, and within the block."""
+        return self.mode is CopyMode.SYNC and not self.multicast and self.dst_block is None
 
 
 @_node
@@ -407,11 +439,22 @@ class Fill(Stmt):
     value: Expr
 
 
+class WarpPolicy(StrEnum):
+    """A hint: how the warps divide the result of a `Gemm`."""
+
+    SQUARE = "square"
+    FULL_ROW = "full_row"  # each warp has whole rows
+    FULL_COLUMN = "full_column"
+
+
 @_node
 class Gemm(Stmt):
     """`c += a @ b`, or `c = a @ b` if `clear`, over the last two axes, whose extents are constant.
 
     Sums are kept in `c`'s dtype; for a float narrower than float32, in float32 until the end.
+
+    If it `is_async`, then until a `gemm_wait` covers it no operand may be written, and only other
+    asynchronous products may use `c`.
     """
 
     a: Region
@@ -420,6 +463,8 @@ class Gemm(Stmt):
     transpose_a: bool
     transpose_b: bool
     clear: Expr
+    policy: WarpPolicy = WarpPolicy.SQUARE
+    is_async: bool = False
 
 
 @_node
@@ -470,6 +515,12 @@ class Launch(Stmt):
     A `trusted` launch is serial code for one thread, whose generator vouches that no access is out of range
     and that blocks do not race. Only its `VECTORIZED` loops are worth vectorising, and its shared buffers
     may have sizes that the host computed.
+
+    The blocks of a `cluster` run together, and can reach one another's shared memory. Their ranks count
+    with x fastest. In a `thread_level` launch threads are not in lockstep: nothing orders their accesses
+    but the barriers that it holds, and an access outside a global buffer is undefined.
+
+    `panel_size` is a hint: run the blocks in panels of that many rows (or columns) of the grid.
     """
 
     block_vars: tuple[Var, ...]
@@ -479,6 +530,10 @@ class Launch(Stmt):
     body: Body
     prelude: str = ""
     trusted: bool = False
+    cluster: tuple[int, ...] = (1, 1, 1)
+    thread_level: bool = False
+    panel_size: int = 0
+    panel_order: str = "row"  # or "column"
 
 
 @_node

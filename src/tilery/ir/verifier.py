@@ -11,6 +11,7 @@ from tilery import dtypes
 from tilery.dtypes import DType
 from tilery.errors import CompileError
 from tilery.ir import build, nodes
+from tilery.ir.clusters import check_cluster, check_transfer
 from tilery.ir.intrinsics import INTRINSICS, Result, has_effect
 from tilery.ir.nodes import Body, Buffer, Call, Const, Expr, PointerType, PrimFunc, Region, Scope, Stmt, Var
 from tilery.ir.traversal import children, walk
@@ -42,6 +43,7 @@ class _Verifier:
         self.memory_bytes: dict[Var, int | None] = {}
         self.enclosing: list[type[Stmt]] = []
         self.host_values: set[Var | Buffer] | None = None  # inside a trusted launch
+        self.cluster_size = 1
 
     # Names
 
@@ -216,6 +218,10 @@ class _Verifier:
             case nodes.Allocate(buffer):
                 self.define(buffer.data)
                 self.declare(buffer)
+                if node.align_bytes < 0 or node.align_bytes.bit_count() > 1:
+                    raise _error(
+                        f"{buffer.name} is aligned to {node.align_bytes} bytes", "give a power of two"
+                    )
                 if node.is_output and self.enclosing:
                     raise _error(f"the output {buffer.name} is allocated in a kernel, a loop or a branch")
                 if buffer.scope is not Scope.GLOBAL:
@@ -303,6 +309,10 @@ class _Verifier:
         self.integers(node.grid, "an extent of the grid")
         if node.trusted and node.threads != (1, 1, 1):
             raise _error("a trusted launch must have one thread")
+        check_cluster(node)
+        if node.panel_size < 0 or node.panel_order not in ("row", "column"):
+            raise _error(f"blocks cannot run in panels of {node.panel_size} by {node.panel_order}")
+        self.cluster_size = math.prod(node.cluster)
         self.host_values = set(self.visible) if node.trusted else None
         self.nested(node, node.body, node.block_vars + node.thread_vars)
         self.host_values = None
@@ -325,6 +335,10 @@ class _Verifier:
                 _check_pairing(src, src.axes, dst)
                 if atomic is not None:
                     _check_fold(atomic, dst.buffer)
+                if node.barrier is not None:
+                    self.expr(node.barrier)
+                self.integers([node.dst_block] if node.dst_block is not None else [], "dst_block")
+                check_transfer(node, self.cluster_size)
             case nodes.Fill(dst, value):
                 if self.expr(value).lanes != dst.buffer.dtype.lanes:
                     raise _error(f"a {value.dtype} cannot fill {dst.buffer.name}")
@@ -366,6 +380,8 @@ def _check_call(node: Call) -> bool:
     for dtype in given:
         if dtype.kind not in row.kinds:
             raise _error(f"{node.op} does not take {dtype}", "convert the operand with T.cast")
+    if node.op != "reinterpret" and isinstance(node.type, PointerType):
+        raise _error(f"{node.op} cannot give a pointer")
     if node.op == "reinterpret" and given[0].bytes != node.dtype.bytes:
         raise _error(f"{given[0]} and {node.dtype} differ in width", "reinterpret to a dtype of equal width")
     if row.result is not Result.GIVEN and given:

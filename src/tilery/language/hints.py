@@ -3,16 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 from tilery.ir import Scope
 from tilery.language.buffers import Array
 from tilery.language.diagnostics import builtin, describe, mistake, unsupported
-from tilery.language.scalars import operand
+from tilery.language.scalars import as_int, is_run_time, operand
+from tilery.language.tracer import current
 
 
 @builtin
 def use_swizzle(panel_size: object, order: str = "row", enable: object = True) -> None:
-    """Suggest an order for the blocks."""
+    """Suggest running the blocks in panels of that many rows or columns of the grid."""
+    tracer, size = current("T.use_swizzle"), as_int(panel_size) or 0
+    if tracer.launch is not None and size > 0 and not is_run_time(enable) and enable:
+        tracer.launch = replace(
+            tracer.launch, panel_size=size, panel_order="row" if order == "row" else "column"
+        )
 
 
 @builtin

@@ -19,8 +19,10 @@ _DEFAULT_THREADS = 128
 class Launcher(Traced):
     """The context manager that `T.Kernel` gives."""
 
-    def __init__(self, grid: list[Scalar], threads: tuple[int, ...], prelude: str) -> None:
-        self._grid, self._threads, self._prelude = grid, threads, prelude
+    def __init__(
+        self, grid: list[Scalar], threads: tuple[int, ...], prelude: str, cluster: tuple[int, ...] = (1, 1, 1)
+    ) -> None:
+        self._grid, self._threads, self._prelude, self._cluster = grid, threads, prelude, cluster
         self._pattern: Pattern = "bx" if len(grid) == 1 else ("bx", "by", "bz")[: len(grid)]
         self._block: Block | None = None
 
@@ -49,7 +51,9 @@ class Launcher(Traced):
             loops.index_var(tracer, name, promotion.typed(count))
             for name, count in zip(("tx", "ty", "tz"), self._threads, strict=True)
         )
-        tracer.launch = ir.Launch(blocks, grid, threads, self._threads, (), self._prelude, span=here())
+        tracer.launch = ir.Launch(
+            blocks, grid, threads, self._threads, (), self._prelude, cluster=self._cluster, span=here()
+        )
         self._block = tracer.open(Kind.KERNEL, blocks + threads)
         return loops.packed(list(map(Scalar, blocks)), self._pattern)
 
@@ -71,8 +75,6 @@ def Kernel(
 ) -> Launcher:
     """A grid of independent blocks, each of which runs the body on `threads` threads."""
     current("T.Kernel").on_kernel()
-    if cluster_dims is not None:
-        raise unsupported("cluster_dims", "launch independent blocks, without clusters")
     if len(blocks) > 3:
         raise mistake(
             f"a grid has at most 3 extents, but T.Kernel is given {len(blocks)}",
@@ -85,11 +87,24 @@ def Kernel(
         raise mistake("an extent of T.Kernel is negative", "give each extent 0 or more blocks")
     if threads is None:
         threads = 1 if is_cpu else _DEFAULT_THREADS
-    given = threads if isinstance(threads, tuple | list) else [threads]
-    counts = [static_int(count, "threads") for count in given]
+    cluster = dimensions(1 if cluster_dims is None else cluster_dims, "cluster_dims", "cluster")
+    return Launcher(grid, dimensions(threads, "threads", "block"), prelude or "", cluster)
+
+
+@builtin
+def ClusterKernel(
+    *blocks: object, cluster_dims: object, threads: object = None, prelude: str | None = None
+) -> Launcher:
+    """A `Kernel` whose grid, still counted in blocks, is divided into clusters that run together."""
+    return Kernel(*blocks, threads=threads, prelude=prelude, cluster_dims=cluster_dims)
+
+
+def dimensions(given: object, role: str, of: str) -> tuple[int, ...]:
+    """The three extents of a block or a cluster."""
+    counts = [static_int(count, role) for count in (given if isinstance(given, tuple | list) else [given])]
     if not 1 <= len(counts) <= 3 or not all(1 <= count <= dtypes.int32.max_value for count in counts):
-        raise mistake(f"threads={threads!r} is not a block's size", "give one to three positive ints")
-    return Launcher(grid, (*counts, 1, 1)[:3], prelude or "")
+        raise mistake(f"{role}={given!r} is not a {of}'s size", "give one to three positive ints")
+    return (*counts, 1, 1)[:3]
 
 
 def enclosing_launch(what: str) -> ir.Launch:

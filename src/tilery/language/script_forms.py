@@ -24,6 +24,7 @@ from tilery.language.launch import Launcher
 from tilery.language.program import Trace, TracedFunction
 from tilery.language.regions import point_of, region_of
 from tilery.language.scalars import Scalar, Symbol, converted, expression
+from tilery.language.tile_ops import warp_policy
 from tilery.language.tracer import Kind, Tracer, current
 
 __all__ = [
@@ -64,7 +65,8 @@ __all__ = [
 @builtin
 def call(op: str, *args: object, dtype: object) -> Scalar:
     """Any operator or intrinsic, by its name in the IR."""
-    return Scalar(ir.Call(op, tuple(map(expression, args)), DType(dtype), span=here()))
+    result = dtype if isinstance(dtype, PointerType) else DType(dtype)
+    return Scalar(ir.Call(op, tuple(map(expression, args)), result, span=here()))
 
 
 @builtin
@@ -171,9 +173,10 @@ def allocate(
     strides: object = None,
     pointer: PointerType | None = None,
     is_output: bool = False,
+    align_bytes: int = 0,
 ) -> Array:
     buffer = _fresh_buffer(scope, shape, dtype, strides, pointer)
-    current("T.ir.allocate").emit(ir.Allocate(buffer, is_output, span=here()))
+    current("T.ir.allocate").emit(ir.Allocate(buffer, is_output, align_bytes, span=here()))
     return Array(buffer)
 
 
@@ -229,8 +232,17 @@ def atomic(
 
 
 @builtin
-def copy(src: object, dst: object, atomic: str | None = None) -> None:
-    _emit(ir.Copy, src, dst, atomic)
+def copy(
+    src: object,
+    dst: object,
+    atomic: str | None = None,
+    mode: str = "sync",
+    barrier: object = None,
+    multicast: int = 0,
+    dst_block: object = None,
+) -> None:
+    barrier, dst_block = (None if each is None else expression(each) for each in (barrier, dst_block))
+    _emit(ir.Copy, src, dst, atomic, ir.CopyMode(mode), barrier, multicast, dst_block)
 
 
 @builtin
@@ -246,8 +258,10 @@ def gemm(
     transpose_A: bool = False,
     transpose_B: bool = False,
     clear_accum: object = False,
+    policy: int = 0,
+    is_async: bool = False,
 ) -> None:
-    _emit(ir.Gemm, A, B, C, transpose_A, transpose_B, expression(clear_accum))
+    _emit(ir.Gemm, A, B, C, transpose_A, transpose_B, expression(clear_accum), warp_policy(policy), is_async)
 
 
 @builtin
@@ -332,10 +346,10 @@ class _Kernel(Launcher):
         threads: tuple[int, ...],
         prelude: str,
         index_dtype: object,
-        trusted: bool,
+        **options: Any,
     ) -> None:
         super().__init__(list(map(Scalar, grid)), threads, prelude)
-        self._trusted = trusted
+        self._options = options
         self._dtypes = _index_dtypes(index_dtype, [extent.dtype for extent in grid] + [dtypes.int32] * 3)
 
     def __enter__(self) -> Any:
@@ -343,7 +357,7 @@ class _Kernel(Launcher):
         names = loops.index_names(self._pattern, len(grid), "T.ir.kernel")
         indices = _indices([*names, "tx", "ty", "tz"], self._dtypes)
         tracer.launch = ir.Launch(
-            indices[:-3], grid, indices[-3:], self._threads, (), self._prelude, self._trusted, span=here()
+            indices[:-3], grid, indices[-3:], self._threads, (), self._prelude, **self._options, span=here()
         )
         self._block = tracer.open(Kind.KERNEL, indices)
         return loops.packed(list(map(Scalar, indices[:-3])), self._pattern)
@@ -355,11 +369,14 @@ def kernel(
     threads: int | tuple[int, ...],
     prelude: str = "",
     index_dtype: object = None,
+    cluster_dims: tuple[int, ...] = (1, 1, 1),
     trusted: bool = False,
+    thread_level: bool = False,
 ) -> Launcher:
     """`index_dtype` is one for all indices, or one for each block index and then each thread index."""
     counts = threads if isinstance(threads, tuple) else (threads, 1, 1)
-    return _Kernel(tuple(map(expression, blocks)), counts, prelude, index_dtype, trusted)
+    options = {"cluster": tuple(cluster_dims), "trusted": trusted, "thread_level": thread_level}
+    return _Kernel(tuple(map(expression, blocks)), counts, prelude, index_dtype, **options)
 
 
 @contextmanager

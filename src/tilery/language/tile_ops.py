@@ -12,7 +12,7 @@ from tilery.language.buffers import Array, Slice
 from tilery.language.diagnostics import builtin, describe, here, mistake, unsupported
 from tilery.language.functions import if_then_else
 from tilery.language.regions import elements, paired, point_of, region_of, shape_text
-from tilery.language.scalars import Scalar, converted, integer, operand, static_flag, static_int
+from tilery.language.scalars import Scalar, as_int, converted, integer, operand, static_flag, static_int
 from tilery.language.tracer import Kind, Tracer, current, is_per_thread
 
 
@@ -22,6 +22,14 @@ class GemmWarpPolicy(IntEnum):
     Square = 0
     FullRow = 1
     FullCol = 2
+
+
+def warp_policy(policy: object) -> ir.WarpPolicy:
+    known = {
+        GemmWarpPolicy.FullRow: ir.WarpPolicy.FULL_ROW,
+        GemmWarpPolicy.FullCol: ir.WarpPolicy.FULL_COLUMN,
+    }
+    return next((kept for given, kept in known.items() if as_int(policy) == given), ir.WarpPolicy.SQUARE)
 
 
 def is_within_one_iteration(tracer: Tracer, *regions: Region) -> bool:
@@ -129,9 +137,38 @@ def gemm(
     annotations: object = None,
 ) -> None:
     """`C += A @ B`, or `C = A @ B` when `clear_accum`."""
-    tracer = current("T.gemm")
     if mbar is not None:
         raise unsupported("T.gemm with a barrier", "leave out mbar")
+    _multiply(A, B, C, transpose_A, transpose_B, policy, clear_accum, is_async=False)
+
+
+@builtin
+def wgmma_gemm(
+    A: object,
+    B: object,
+    C: object,
+    transpose_A: object = False,
+    transpose_B: object = False,
+    policy: object = GemmWarpPolicy.Square,
+    clear_accum: object = False,
+    *,
+    annotations: object = None,
+) -> None:
+    """Begin a `gemm`, whose result is there after `T.wait_wgmma`."""
+    _multiply(A, B, C, transpose_A, transpose_B, policy, clear_accum, is_async=True)
+
+
+def _multiply(
+    A: object,
+    B: object,
+    C: object,
+    transpose_A: object,
+    transpose_B: object,
+    policy: object,
+    clear_accum: object,
+    is_async: bool,
+) -> None:
+    tracer = current("T.gemm")
     flip_a, flip_b = static_flag(transpose_A, "transpose_A"), static_flag(transpose_B, "transpose_B")
     (a, m, a_depth), (b, b_depth, n), (c, *shape) = (
         _matrix(A, "A", flip_a),
@@ -158,7 +195,7 @@ def gemm(
         )
     check_shareable(tracer, "T.gemm", a, b, c)
     clears = promotion.truth(operand(False if clear_accum is None else clear_accum, "clear_accum"))
-    tracer.emit(ir.Gemm(a, b, c, flip_a, flip_b, clears, span=here()))
+    tracer.emit(ir.Gemm(a, b, c, flip_a, flip_b, clears, warp_policy(policy), is_async, span=here()))
 
 
 @builtin

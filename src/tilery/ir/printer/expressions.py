@@ -11,8 +11,20 @@ import numpy as np
 
 from tilery import dtypes
 from tilery.ir import build
-from tilery.ir.nodes import AddressOf, Buffer, BufferLoad, Call, Cast, Const, Expr, Node, Select, Var
-from tilery.ir.printer.writer import Writer, call_text, dtype_text, quoted, tuple_text
+from tilery.ir.nodes import (
+    AddressOf,
+    Buffer,
+    BufferLoad,
+    Call,
+    Cast,
+    Const,
+    Expr,
+    Node,
+    PointerType,
+    Select,
+    Var,
+)
+from tilery.ir.printer.writer import Writer, call_text, dtype_text, quoted, tuple_text, type_text
 from tilery.ir.traversal import children
 
 _OR, _AND, _NOT, _COMPARE, _BIT_OR, _BIT_XOR, _BIT_AND, _SHIFT, _SUM, _PRODUCT, _UNARY, _ATOM = range(12)
@@ -181,6 +193,8 @@ class ExpressionPrinter(Writer):
 
     def _call(self, node: Call, depth: int) -> _Text:
         op, args = node.op, node.args
+        if isinstance(node.type, PointerType):
+            return _Text(call_text("T.call", quoted(op), self.expr(args[0]), dtype=type_text(node.type)))
         # Python itself decides `and` and `or` by a constant left side.
         if not all(isinstance(arg, Const) for arg in (args[:1] if op in ("and", "or") else args)):
             if op in _INFIX:

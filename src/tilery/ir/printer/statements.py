@@ -102,9 +102,10 @@ class StatementPrinter(ExpressionPrinter):
     def _variable(self, pair: Body) -> bool:
         """Print an allocation and the store that initialises it as a T.alloc_var, if they are one."""
         match pair:
-            case (nodes.Allocate(buffer), nodes.BufferStore(stored, _, value)) if (
+            case (nodes.Allocate(buffer) as allocation, nodes.BufferStore(stored, _, value)) if (
                 buffer.scope is Scope.VAR
                 and stored == buffer
+                and not allocation.align_bytes
                 and is_plain(buffer)
                 and buffer.data not in self._exposed
                 and buffer.data not in free_vars(value)
@@ -129,7 +130,7 @@ class StatementPrinter(ExpressionPrinter):
             case nodes.Bind(var, value):
                 self._assign(var, self.value(value))
             case nodes.Allocate(buffer):
-                self._assign(buffer, self._allocation(buffer, node.is_output))
+                self._assign(buffer, self._allocation(node))
             case nodes.DeclBuffer(buffer):
                 self._assign(buffer, self._view(buffer))
             case nodes.BufferStore(buffer, indices, value):
@@ -175,15 +176,16 @@ class StatementPrinter(ExpressionPrinter):
                 return call_text("T.print", *values, msg=quoted(label[:-2]) if label else None)
         return call_text("T.ir.print", f"[{', '.join(map(quoted, node.texts))}]", *values)
 
-    def _allocation(self, buffer: Buffer, is_output: bool) -> str:
-        scope = buffer.scope
+    def _allocation(self, node: nodes.Allocate) -> str:
+        buffer, scope, is_output = node.buffer, node.buffer.scope, node.is_output
         is_allowed_here = (scope is Scope.LOCAL or not self._in_parallel) and not is_output
+        is_allowed_here &= not node.align_bytes
         is_allowed_here &= scope is Scope.GLOBAL or static_bytes(buffer) is not None
         if scope in _ALLOCATORS and is_plain(buffer) and buffer.strides is None and is_allowed_here:
             return call_text(_ALLOCATORS[scope], self.sizes(buffer.shape), dtype_text(buffer.dtype))
         pointer = None if has_own_type(buffer) else type_text(buffer.data.type)
         options = {**self.layout(buffer), "pointer": pointer, "is_output": is_output or None}
-        return call_text("T.ir.allocate", quoted(scope), **options)
+        return call_text("T.ir.allocate", quoted(scope), **options, align_bytes=node.align_bytes or None)
 
     def _view(self, buffer: Buffer) -> str:
         owner = self.owners.get(buffer.data)
@@ -256,18 +258,23 @@ class StatementPrinter(ExpressionPrinter):
         is_ordinary = index_dtype is None and all((build.as_int(extent) or 0) >= 0 for extent in node.grid)
         threads = node.threads[0] if node.threads[1:] == (1, 1) else node.threads
         header = call_text(
-            "T.Kernel" if is_ordinary and not node.trusted else "T.ir.kernel",
+            "T.Kernel" if is_ordinary and not node.trusted and not node.thread_level else "T.ir.kernel",
             *map(self.expr, node.grid),
             threads=threads,
             prelude=quoted(node.prelude) if node.prelude else None,
             index_dtype=index_dtype,
+            cluster_dims=None if node.cluster == (1, 1, 1) else node.cluster,
             trusted=node.trusted or None,
+            thread_level=node.thread_level or None,
         )
         used = free_vars(node.body)
         self._in_launch = True
         with self.scope():
             names = [self.define(var) for var in node.block_vars]
             with self.block(f"with {header} as {tuple_text(names) if names[1:] else names[0]}"):
+                if node.panel_size:
+                    order = None if node.panel_order == "row" else quoted(node.panel_order)
+                    self.line(call_text("T.use_swizzle", node.panel_size, order=order))
                 for axis, var in enumerate(node.thread_vars):
                     if var in used:
                         self._assign(var, f"T.get_thread_binding({axis or ''})")

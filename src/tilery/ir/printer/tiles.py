@@ -6,7 +6,20 @@ from collections.abc import Sequence
 
 from tilery import dtypes
 from tilery.ir import build
-from tilery.ir.nodes import Const, Copy, Expr, Fill, Gemm, Reduce, Region, Scan, Scope, TileOp
+from tilery.ir.nodes import (
+    Const,
+    Copy,
+    CopyMode,
+    Expr,
+    Fill,
+    Gemm,
+    Reduce,
+    Region,
+    Scan,
+    Scope,
+    TileOp,
+    WarpPolicy,
+)
 from tilery.ir.printer.expressions import ExpressionPrinter
 from tilery.ir.printer.writer import call_text, quoted
 
@@ -24,6 +37,10 @@ _REDUCTIONS = {
     ("bit_and", False): "bitand",
     ("bit_or", False): "bitor",
     ("bit_xor", False): "bitxor",
+}
+_POLICIES = {
+    WarpPolicy.FULL_ROW: "T.GemmWarpPolicy.FullRow",
+    WarpPolicy.FULL_COLUMN: "T.GemmWarpPolicy.FullCol",
 }
 _SCANS = {"add": "T.cumsum", "max": "T.cummax"}
 
@@ -97,6 +114,17 @@ def _pairs_exactly(src: Region, axes: Sequence[int], dst: Region) -> bool:
 
 def _copy(printer: ExpressionPrinter, node: Copy) -> str:
     src = _region(printer, node.src)
+    if not node.is_plain:
+        return call_text(
+            "T.ir.copy",
+            src,
+            _region(printer, node.dst),
+            atomic=node.atomic and quoted(node.atomic),
+            mode=None if node.mode is CopyMode.SYNC else quoted(node.mode),
+            barrier=node.barrier and printer.expr(node.barrier),
+            multicast=bin(node.multicast) if node.multicast else None,
+            dst_block=node.dst_block and printer.expr(node.dst_block),
+        )
     if not _pairs_exactly(node.src, node.src.axes, node.dst) or node.atomic not in (None, *ATOMICS):
         return call_text(
             "T.ir.copy", src, _region(printer, node.dst), atomic=node.atomic and quoted(node.atomic)
@@ -113,12 +141,15 @@ def _copy(printer: ExpressionPrinter, node: Copy) -> str:
 def _gemm(printer: ExpressionPrinter, node: Gemm) -> str:
     a, b, c = regions = node.a, node.b, node.c
     narrows = (a.buffer.dtype.is_float or b.buffer.dtype.is_float) and not c.buffer.dtype.is_float
+    is_explicit = narrows or any(each.buffer.scope is Scope.GLOBAL for each in regions)
     return call_text(
-        "T.ir.gemm" if narrows or any(each.buffer.scope is Scope.GLOBAL for each in regions) else "T.gemm",
+        "T.ir.gemm" if is_explicit else "T.wgmma_gemm" if node.is_async else "T.gemm",
         *[_region(printer, each) for each in regions],
         transpose_A=node.transpose_a or None,
         transpose_B=node.transpose_b or None,
+        policy=_POLICIES.get(node.policy),
         clear_accum=None if node.clear == build.FALSE else printer.expr(node.clear),
+        is_async=(is_explicit and node.is_async) or None,
     )
 
 
