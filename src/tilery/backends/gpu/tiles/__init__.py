@@ -1,0 +1,1 @@
+"""Fragments, `Parallel` loops and tile operations, lowered to the code of one thread."""
