@@ -42,7 +42,7 @@ def test_plain_ptx_runs_and_is_counted_by_its_own_lines():
         ("mov.u32 %r4, 0;", "%r4"),
         ("fma.f32 %r1, %r0, %r0, %r0;", "needs one of .rn"),
         ("bra nowhere;", "no label nowhere"),
-        ("call.uni vprintf, (%r0);", "call to vprintf"),
+        ("call.uni malloc, (%r0);", "call to malloc"),
         ("cp.async.bulk.commit_group;", "bulk"),
         (".branchtargets a;", "expected"),
         ("mov.u32 %r1, 1 * 2;", "expected ';'"),

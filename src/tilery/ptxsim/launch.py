@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import math
 import operator
 from collections.abc import Mapping, Sequence
@@ -11,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
-from tilery.errors import ArgumentError
+from tilery.errors import ArgumentError, remember_lines
 from tilery.ptxsim.block import Block, Instruction, Launch, Shape, coordinates
 from tilery.ptxsim.decoding import Program
 from tilery.ptxsim.faults import unsupported
@@ -26,6 +27,7 @@ MAX_THREADS = 1024
 MAX_SHARED_BYTES = 227 * 1024
 """The most that any architecture gives a block."""
 _ALLOCATION_ALIGNMENT = 256
+_parse_once = functools.lru_cache(maxsize=16)(parse)
 
 
 def run(
@@ -46,7 +48,8 @@ def run(
         raise unsupported("clusters of blocks are not supported")
     if not isinstance(ptx, str):
         raise ArgumentError(f"ptx must be a str, not {type(ptx).__name__}")
-    return run_entry(find_entry(parse(ptx), entry), grid, block, args, shared_bytes)
+    remember_lines("<ptx>", ptx)
+    return run_entry(find_entry(_parse_once(ptx), entry), grid, block, args, shared_bytes)
 
 
 def find_entry(entries: Mapping[str, Entry], name: str) -> Entry:

@@ -123,10 +123,23 @@ def locate(
     size_bytes: int,
     alignment: int = 0,
 ) -> Iterator[Piece]:
-    """Split the accesses of `threads` by region, checking their bounds and alignment."""
-    addresses, alignment = pointer.addresses(block, threads), alignment or size_bytes
+    addresses = pointer.addresses(block, threads)
+    return locate_addresses(block, instruction, pointer.space, threads, addresses, size_bytes, alignment)
+
+
+def locate_addresses(
+    block: Block,
+    instruction: Instruction,
+    space: str | None,
+    threads: Array,
+    addresses: Array,
+    size_bytes: int,
+    alignment: int = 0,
+) -> Iterator[Piece]:
+    """Split accesses by region, checking their bounds and alignment."""
+    alignment = alignment or size_bytes
     if not block.regions:
-        raise _out_of_bounds(block, pointer, threads[0], int(addresses[0]), size_bytes)
+        raise _out_of_bounds(block, space, threads[0], int(addresses[0]), size_bytes)
     owners = np.maximum(block.bases.searchsorted(addresses, "right") - 1, 0)
     distinct = set(owners.tolist())
     for owner in sorted(distinct):
@@ -135,9 +148,9 @@ def locate(
         who, where = threads[chosen], addresses[chosen]
         offsets = where - region.base
         outside = (offsets < 0) | (offsets > region.size_bytes - size_bytes)
-        if pointer.space not in (None, region.space) or outside.any():
+        if space not in (None, region.space) or outside.any():
             raise _out_of_bounds(
-                block, pointer, who[outside.argmax()], int(where[outside.argmax()]), size_bytes
+                block, space, who[outside.argmax()], int(where[outside.argmax()]), size_bytes
             )
         if (skewed := where % alignment != 0).any():
             raise SimulationError(
@@ -152,18 +165,18 @@ def locate(
 
 
 def _out_of_bounds(
-    block: Block, pointer: Pointer, thread: int, address: int, size_bytes: int
+    block: Block, space: str | None, thread: int, address: int, size_bytes: int
 ) -> SimulationError:
     def distance(region: Region) -> int:
         return max(region.base - address, address - region.base - region.size_bytes)
 
-    regions = [region for region in block.regions if pointer.space in (None, region.space)]
+    regions = [region for region in block.regions if space in (None, region.space)]
     nearest = min(regions, key=distance, default=None)
     if nearest and distance(nearest) < 1 << 36:
         place = f"byte {address - nearest.base} of {nearest.name}, which has {nearest.size_bytes}"
     else:
-        relative = (address - WINDOWS[pointer.space or "global"]) % 2**64
-        place = f"the {pointer.space or 'generic'} address {relative:#x}, where there is no memory"
+        relative = (address - WINDOWS[space or "global"]) % 2**64
+        place = f"the {space or 'generic'} address {relative:#x}, where there is no memory"
     return SimulationError(
         f"out of bounds: {block.name_thread(thread)} accesses {size_bytes} bytes at {place}",
         kind="out_of_bounds",

@@ -1,7 +1,7 @@
 """The instruction set: a decoder for each opcode."""
 
 from tilery.ptxsim.decoding import Decoder
-from tilery.ptxsim.instructions import control, floats, integers, matrices, moves, transfers, warps
+from tilery.ptxsim.instructions import calls, control, floats, integers, matrices, moves, transfers, warps
 
 
 def _by_type(opcode: str) -> Decoder:
@@ -10,6 +10,6 @@ def _by_type(opcode: str) -> Decoder:
 
 DECODERS: dict[str, Decoder] = {
     opcode: decoder
-    for family in (control, floats, integers, matrices, moves, transfers, warps)
+    for family in (calls, control, floats, integers, matrices, moves, transfers, warps)
     for opcode, decoder in family.DECODERS.items()
 } | {opcode: _by_type(opcode) for opcode in floats.DECODERS.keys() & integers.DECODERS.keys()}

@@ -190,19 +190,7 @@ def _exit(form: Form) -> None:
 
 
 def _trap(block: Block, active: Active) -> None:
-    raise SimulationError(
-        f"{block.name_thread(active.threads[0])} traps or fails an assert", kind="assertion"
-    )
-
-
-def _call(form: Form) -> Step:
-    """One that the parser could not inline."""
-    name = next((operand for operand in form.operands if isinstance(operand, str)), "nothing")
-    if name != "__assertfail":
-        raise form.refuse(f"the call to {name} is external, indirect, guarded or recursive")
-    form.take("uni")
-    form.operands.clear()
-    return _trap
+    raise SimulationError(f"{block.name_thread(active.threads[0])} traps", kind="assertion")
 
 
 def _sleep(form: Form) -> None:
@@ -212,7 +200,6 @@ def _sleep(form: Form) -> None:
 
 DECODERS: dict[str, Decoder] = {
     "bra": _branch,
-    "call": _call,
     "ret": _exit,
     "exit": _exit,
     "trap": lambda _: _trap,
