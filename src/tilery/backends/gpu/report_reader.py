@@ -15,7 +15,7 @@ from tilery.backends.executor import assertion_error
 from tilery.backends.gpu.reports import FAULT_SITE, FAULTED, HEADER_WORDS, USED, Site, sites_of
 from tilery.backends.number_text import float_text
 from tilery.dtypes import DType
-from tilery.errors import KernelError, TileryWarning
+from tilery.errors import KernelError, Span, TileryWarning
 from tilery.ir import Buffer, PrimFunc, build
 
 
@@ -44,6 +44,18 @@ class Reports:
         if not isinstance(buffer, Buffer) or not (sites := sites_of(lowered)):
             return None
         return Reports(sites, math.prod(build.static_ints(buffer.shape)))
+
+    def to_json(self) -> Any:
+        """For a stored program, which holds no IR."""
+        return {"words": self.words, "sites": [[number, *site] for number, site in self._sites.items()]}
+
+    @staticmethod
+    def from_json(stored: Any) -> Reports:
+        sites = {
+            number: Site(kind, tuple(texts), tuple(types), tuple(path), is_shared_out, span and Span(*span))
+            for number, kind, texts, types, path, is_shared_out, span in stored["sites"]
+        }
+        return Reports(sites, stored["words"])
 
     def deliver(self, read: Callable[[int], NDArray[np.int32]]) -> None:
         """Call this after the launch. `read(n)` gives the first `n` words of the buffer."""
