@@ -16,12 +16,13 @@ from tilery.ir import Buffer, Expr, Launch, Var
 _STAMP = re.compile(r"/\*\s*Made for (\(.*?\sbytes\s+of\s+scratch)\s*\*/", re.DOTALL)
 
 
-def stamp(definition: KernelDefinition, scratch_bytes: Expr) -> str:
+def stamp(definition: KernelDefinition, scratch_bytes: Expr, *, has_threads: bool = False) -> str:
     func = definition.body
     (launch,) = (node for node in func.body if isinstance(node, Launch))
     params = ", ".join(map(_param_text, func.params))
+    threads = f" by {definition.block_dim} threads" * has_threads
     return comment(
-        f"Made for ({params}), a grid of {sizes_text(launch.grid)} "
+        f"Made for ({params}), a grid of {sizes_text(launch.grid)}{threads} "
         f"and {expression_text(scratch_bytes)} bytes of scratch"
     )
 

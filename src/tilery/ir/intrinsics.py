@@ -56,7 +56,7 @@ INTRINSICS: dict[str, Intrinsic] = {
     "sync_threads": Intrinsic(0, _ANY, Result.GIVEN, has_effect=True),
     # The rest come from lowering.
     "check_index": Intrinsic(2, _INTEGER),  # (index, size): the index, or a fault
-    "round_to_odd": Intrinsic(1, _FLOAT, Result.GIVEN),  # float64 to float32, on the way to a half
+    "round_to_odd": Intrinsic(1, _NUMBER, Result.GIVEN),  # to float32, on the way to a half
     **_rows("min_ordered max_ordered", Intrinsic(2, _NUMBER)),  # give the second operand if either is NaN
     "broadcast": Intrinsic(1, _ANY, Result.GIVEN),
     "vector": Intrinsic(None, _ANY, Result.GIVEN),  # (one scalar for each lane)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -77,7 +77,9 @@ def infix(left: Code, symbol: str, right: Code, strength: int) -> Code:
 
 
 class CPrinter:
-    def __init__(self, reserved: tuple[str, ...] = ()) -> None:
+    long_suffix = "ll"  # of a literal of 64 bits
+
+    def __init__(self, reserved: Iterable[str] = ()) -> None:
         self.names = Names(reserved)
         self.prints_line_directives = False
         self.span: Span | None = None  # of the statement that is being printed
@@ -216,14 +218,15 @@ class CPrinter:
         elif value == dtype.min_value and dtype in (dtypes.int32, dtypes.int64):
             return Code(f"INT{dtype.bits}_MIN")
         else:
-            text = f"{int(value)}{ {dtypes.uint32: 'u', dtypes.uint64: 'ull'}.get(dtype, '') }"
+            suffixes = {dtypes.uint32: "u", dtypes.uint64: f"u{self.long_suffix}"}
+            text = f"{int(value)}{suffixes.get(dtype, '')}"
         return Code(text, PREFIX if text.startswith("-") else ATOM)
 
     def typed(self, node: Expr) -> Code:
         """Like `code`, for a place where no other operand makes a small int64 literal 64 bits wide."""
         code = self.code(node)
         is_short = node.dtype == dtypes.int64 and code.text.lstrip("-").isdigit()
-        return Code(f"{code.text}ll", code.strength) if is_short else code
+        return Code(code.text + self.long_suffix, code.strength) if is_short else code
 
     def cast(self, node: Cast) -> Code:
         if node.dtype.kind == "bool":
@@ -288,6 +291,10 @@ def flat_offset(buffer: Buffer, indices: tuple[Expr, ...]) -> Expr:
         else:
             offset = build.call("add", offset, build.call("mul", index, buffer.strides[axis]))
     return simplify(offset)
+
+
+def bits_of(node: Const) -> int:
+    return int(build.as_array(node).view(f"u{node.dtype.bytes}"))
 
 
 def _float_literal(value: float, dtype: DType) -> str:

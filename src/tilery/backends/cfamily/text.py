@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import unicodedata
+from collections.abc import Iterable
 
 _KEYWORDS = """
     alignas alignof asm assert auto bool break case char const constexpr continue default defined do double
@@ -65,7 +66,7 @@ def prints(source: str) -> bool:
 class Names:
     """Distinct identifiers. One that is taken inside `enter` and `leave` is free again afterwards."""
 
-    def __init__(self, reserved: tuple[str, ...] = ()) -> None:
+    def __init__(self, reserved: Iterable[str] = ()) -> None:
         self._taken = set(reserved)
         self._scopes: list[list[str]] = [[]]
 

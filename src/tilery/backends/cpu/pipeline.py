@@ -8,7 +8,7 @@ from functools import partial, update_wrapper
 from tilery.backends.cpu.debugging import keep_names
 from tilery.backends.cpu.fuse import fuse_loops
 from tilery.backends.cpu.gemm import lower_gemms
-from tilery.backends.cpu.legalize import legalize_arithmetic, lower_block_atomics, refuse_unsupported_types
+from tilery.backends.cpu.legalize import lower_block_atomics, refuse_unsupported_types
 from tilery.backends.cpu.prefetch import prefetch_rows
 from tilery.backends.cpu.threads import split_threads
 from tilery.backends.cpu.tile_ops import lower_tile_ops
@@ -17,6 +17,7 @@ from tilery.backends.cpu.vectorize import vectorize
 from tilery.ir import PrimFunc
 from tilery.passes.check_races import check_races
 from tilery.passes.guard_accesses import guard_accesses
+from tilery.passes.legalize import legalize_arithmetic
 from tilery.passes.runner import Pass
 from tilery.passes.scoped import is_trusted
 from tilery.passes.simplify import simplify

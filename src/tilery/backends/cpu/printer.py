@@ -2,32 +2,20 @@
 
 from __future__ import annotations
 
-import numpy as np
-
 from tilery import dtypes
-from tilery.backends.cfamily.printer import BIT_AND, BIT_OR, PREFIX, Code, CPrinter, infix
-from tilery.backends.cpu.helpers import Helpers
+from tilery.backends.cfamily.printer import BIT_AND, BIT_OR, PREFIX, Code, CPrinter, bits_of, infix
+from tilery.backends.cpu.helpers import CpuHelpers
 from tilery.dtypes import DType
 from tilery.ir import Call, Cast, Const, Expr, Select, build
 from tilery.ir.intrinsics import INTRINSICS, Result
+from tilery.passes.legalize import is_narrow_float
 from tilery.targets.cpu import CpuModel
-
-
-def is_half(dtype: DType) -> bool:
-    """A half is held as its bits, and only ever moved or converted to and from float32."""
-    return dtype.is_float and dtype.bits == 16
-
-
-def _half_bits(node: Const) -> int:
-    if node.dtype == dtypes.float16:
-        return int(np.float16(node.value).view(np.uint16))
-    return int(np.float32(node.value).view(np.uint32)) >> 16
 
 
 class CpuPrinter(CPrinter):
     def __init__(self, cpu: CpuModel, prefix: str = "tl_", reserved: tuple[str, ...] = ()) -> None:
         super().__init__(reserved)
-        self.helpers = Helpers(cpu, prefix)
+        self.helpers = CpuHelpers(cpu, prefix)
 
     def helper_source(self) -> str:
         return self.helpers.source()
@@ -44,8 +32,8 @@ class CpuPrinter(CPrinter):
             return Code(f"({self.type_name(node.dtype)}){{0}}")
         if node.dtype.lanes > 1:
             return self.apply("broadcast", node.dtype, Const(node.value, node.dtype.element))
-        if is_half(node.dtype):
-            return Code(f"{_half_bits(node):#06x}")
+        if is_narrow_float(node.dtype):
+            return Code(f"{bits_of(node):#06x}")
         return super().constant(node)
 
     def cast(self, node: Cast) -> Code:
@@ -55,7 +43,12 @@ class CpuPrinter(CPrinter):
         if source.lanes > 1 and source.kind == "bool":
             ones = f"-{self.code(node.value).within(PREFIX + 1)}"
             return self.apply(f"to_{result.element}", dtypes.int32.with_lanes(source.lanes), ones)
-        if source.lanes > 1 or is_half(source) or is_half(result) or (source.is_float and result.is_integer):
+        if (
+            source.lanes > 1
+            or is_narrow_float(source)
+            or is_narrow_float(result)
+            or (source.is_float and result.is_integer)
+        ):
             return self.apply(f"to_{result.element}", source, node.value)
         return super().cast(node)
 

@@ -7,7 +7,7 @@ assembly names it; that builds with GCC and Clang alike and needs no header.
 from __future__ import annotations
 
 from tilery import dtypes
-from tilery.backends.cpu.scalar_helpers import function
+from tilery.backends.cfamily.scalar_helpers import function
 from tilery.dtypes import DType
 from tilery.targets.cpu import CpuModel
 

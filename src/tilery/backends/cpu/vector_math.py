@@ -7,7 +7,7 @@ vectorised. Coefficients are minimax fits, rounded to float32 one at a time from
 from __future__ import annotations
 
 from tilery import dtypes
-from tilery.backends.cpu.scalar_helpers import function, signature
+from tilery.backends.cfamily.scalar_helpers import function, signature
 from tilery.backends.cpu.vector_helpers import assembly, fits_avx
 from tilery.dtypes import DType
 from tilery.targets.cpu import CpuModel
