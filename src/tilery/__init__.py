@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from tilery import abi, ir, language, layout, ptxsim, sparse
+    from tilery.arrays.device import DeviceArray
     from tilery.autotuner import autotune
     from tilery.compat import env, math, set_log_level, tvm
     from tilery.compat.math import cdiv, next_power_of_2
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
     from tilery.jit import jit
     from tilery.kernel import IRModule, JITKernel, Kernel, PassConfigKey, compile, par_compile
     from tilery.kernel.export.loading import load
+    from tilery.kernel.transfer import to_device
     from tilery.language.script import from_source
     from tilery.layout import Fragment, Layout
     from tilery.profiler import Profiler, TensorSupplyType
@@ -43,6 +45,7 @@ __all__ = [
     "ArgumentError",
     "CompileError",
     "DataType",
+    "DeviceArray",
     "FormatError",
     "Fragment",
     "IRModule",
@@ -79,6 +82,7 @@ __all__ = [
     "ptxsim",
     "set_log_level",
     "sparse",
+    "to_device",
     "tvm",
 ]
 
@@ -88,6 +92,7 @@ __path__.append(os.path.join(os.path.dirname(__file__), "compat"))
 _HOMES = {
     name: module
     for module, names in {
+        "arrays.device": "DeviceArray",
         "autotuner": "autotune",
         "compat": "set_log_level",
         "dtypes": "DataType",
@@ -95,6 +100,7 @@ _HOMES = {
         "jit": "jit",
         "kernel": "IRModule JITKernel Kernel PassConfigKey compile par_compile",
         "kernel.export.loading": "load",
+        "kernel.transfer": "to_device",
         "language.script": "from_source",
         "layout": "Fragment Layout",
         "math": "cdiv next_power_of_2",

@@ -28,6 +28,7 @@ class CompileOptions:
     # Groups of positions that receive one array. The first of each stands for the others.
     aliases: tuple[tuple[int, ...], ...] = ()
     signature: Signature | None = None  # of a program that came from index notation
+    unaligned: tuple[str, ...] = ()  # names of the arrays that a GPU kernel must not assume to be aligned
 
 
 @dataclass(frozen=True, slots=True)

@@ -84,7 +84,7 @@ class Dispatch(Stmt):
     """Run the `launch`-th definition over `grid`, with one argument for each parameter of its body."""
 
     launch: int
-    arguments: tuple[Buffer | Var, ...]
+    arguments: tuple[Buffer | Expr, ...]
     grid: tuple[Expr, ...]
 
 

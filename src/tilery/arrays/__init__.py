@@ -1,1 +1,1 @@
-"""Arrays of any library, in and out. Inside Tilery each is a NumPy view of the caller's memory."""
+"""Arrays of any library, in and out. Inside Tilery each is a view of the caller's memory."""

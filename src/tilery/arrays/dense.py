@@ -39,14 +39,19 @@ def adopt(array: NDArray[Any], like: Any) -> Any:
         return array
     if pytorch.is_tensor(like):
         return pytorch.as_tensor(array)
-    library: Any = sys.modules.get(type(like).__module__.partition(".")[0])
-    if hasattr(like, "__array_namespace__"):
-        library = like.__array_namespace__()
-    if not hasattr(library, "from_dlpack"):
+    if (library := library_of(like)) is None:
         return array
     if array.dtype.isbuiltin == 2:  # NumPy does not export the types of ml_dtypes.
         return getattr(library, "asarray", np.asarray)(array)
     return library.from_dlpack(array)
+
+
+def library_of(array: Any) -> Any:
+    """The module that `array` comes from, if it can import DLPack arrays."""
+    library: Any = sys.modules.get(type(array).__module__.partition(".")[0])
+    if hasattr(array, "__array_namespace__"):
+        library = array.__array_namespace__()
+    return library if hasattr(library, "from_dlpack") else None
 
 
 def new_array(

@@ -26,9 +26,7 @@ def view_tensor(tensor: Any) -> NDArray[Any]:
     torch = sys.modules["torch"]
     if not tensor.is_cpu:
         raise Unusable(f"must be in the CPU's memory, but is on the device {tensor.device}")
-    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
-        kind = "nested" if tensor.is_nested else "quantized" if tensor.is_quantized else tensor.layout
-        raise Unusable(f"must be a dense tensor, but is {kind}")
+    check_dense(tensor)
     try:
         plain = tensor.detach().resolve_conj().resolve_neg()
         if plain.numel() and not _has_memory(plain):
@@ -39,6 +37,12 @@ def view_tensor(tensor: Any) -> NDArray[Any]:
     if tensor.is_neg():  # then `plain` is a copy
         view.flags.writeable = False
     return view
+
+
+def check_dense(tensor: Any) -> None:
+    if tensor.layout != sys.modules["torch"].strided or tensor.is_nested or tensor.is_quantized:
+        kind = "nested" if tensor.is_nested else "quantized" if tensor.is_quantized else tensor.layout
+        raise Unusable(f"must be a dense tensor, but is {kind}")
 
 
 def _has_memory(tensor: Any) -> bool:

@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from numpy.typing import NDArray
-
 from tilery.abi import Artifact, CompileOptions, KernelDefinition, Plan
 from tilery.dtypes import DType
 from tilery.ir import PrimFunc
@@ -42,7 +40,7 @@ class ForeignArrays(NamedTuple):
 
 
 class Executable(Protocol):
-    def run(self, inputs: Sequence[NDArray[Any]], new_array: NewArray) -> list[NDArray[Any]]:
+    def run(self, inputs: Sequence[Any], new_array: NewArray) -> list[Any]:
         """Run the plan on inputs that have been checked, scalars as arrays of rank 0. Gives the outputs."""
 
     def direct_call(self, foreign: ForeignArrays) -> Callable[..., Any] | None:

@@ -95,7 +95,7 @@ class _Run:
                 self._allocate(buffer, is_output=False)
             case Dispatch(launch, arguments, grid):
                 assert self._device is not None
-                values = [self._values[each.data if isinstance(each, Buffer) else each] for each in arguments]
+                values = [self._value(each.data if isinstance(each, Buffer) else each) for each in arguments]
                 if min(extents := self._ints(grid)) > 0:
                     self._device.launch(launch, values, extents)
             case ir.If(condition, then_body, else_body):

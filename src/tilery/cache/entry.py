@@ -83,6 +83,10 @@ class Entry:
         files = {os.path.basename(span.file) for span in self._spans}
         spellings = files | {string_literal(file)[1:-1] for file in files}
         texts = (artifact.kernel_source, artifact.host_source, *artifact.remarks)
+        if artifact.options.target.is_gpu and any(
+            json.dumps(file)[1:-1].encode() in artifact.binary for file in files
+        ):
+            return True
         return any(spelling in text for spelling in spellings for text in texts)
 
 

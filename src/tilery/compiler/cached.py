@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from tilery import settings
 from tilery.abi import Artifact, CompileOptions
+from tilery.backends.registry import backend_for
 from tilery.cache import Entry
-from tilery.compiler.backends import backend_for
 from tilery.ir import PrimFunc
 from tilery.passes import runner
 

@@ -17,7 +17,7 @@ from tilery.abi import (
     ScalarInfo,
     integrate,
 )
-from tilery.compiler.backends import backend_for
+from tilery.backends.registry import backend_for
 from tilery.compiler.split import split_host
 from tilery.errors import CompileError
 from tilery.ir import Buffer, Const, Launch, PrimFunc, Var

@@ -13,14 +13,16 @@ from typing import Any, NamedTuple
 from numpy.typing import NDArray
 
 from tilery.abi import Plan
-from tilery.arrays import dense, pytorch
+from tilery.arrays import dense, dlpack, places, pytorch
 from tilery.arrays.dlpack import Unusable
 from tilery.arrays.scalars import to_scalar
 from tilery.backends.executor import check_sizes
+from tilery.backends.gpu.host.views import DeviceView
 from tilery.backends.plan_text import sizes_text
 from tilery.errors import ArgumentError, TileryWarning
 from tilery.ir import Buffer
 from tilery.kernel.absent import stand_in
+from tilery.targets import Target
 
 Aliases = tuple[tuple[int, ...], ...]
 
@@ -28,7 +30,7 @@ _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 class Checked(NamedTuple):
-    inputs: list[NDArray[Any]]  # scalars have rank 0
+    inputs: list[Any]  # NumPy arrays and `DeviceView`s; scalars are arrays of rank 0
     aliases: Aliases  # positions that received one written array, a written parameter first
     first_array: Any
 
@@ -36,8 +38,9 @@ class Checked(NamedTuple):
 class ArgumentChecker:
     """One kernel's checks. Each kind of warning comes once."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, target: Target) -> None:
         self._plan = plan
+        self._device_kind = target.kind if target.is_gpu else None
         self._positions = plan.inputs
         self._names = [plan.params[position].name for position in self._positions]
         self._warned: set[str] = set()
@@ -57,7 +60,7 @@ class ArgumentChecker:
         if len(args) != len(self._names):
             raise self._wrong_count(len(args), {})
         given = dict(zip(self._positions, args, strict=True))
-        inputs: dict[int, NDArray[Any]] = {}
+        inputs: dict[int, Any] = {}
         tensors: dict[int, NDArray[Any]] = {}
         copied: dict[int, str] = {}
         for position, value in given.items():
@@ -69,19 +72,36 @@ class ArgumentChecker:
                 if value is None and position in self._plan.untouched:
                     inputs[position] = stand_in(self._plan, position, given)
                     continue
-                array = inputs[position] = tensors[position] = dense.view(value)
+                view = self._device_view(value, inputs)
+                array = tensors[position] = dense.view(value) if view is None else dlpack.phantom(view)
+                inputs[position] = view or array
                 _check_type(param, array)
                 flaw = _layout_flaw(param, array)
                 if position in self._plan.written:
                     _check_writable(array, flaw)
                 elif flaw:
-                    inputs[position], copied[position] = array.copy(), flaw
+                    inputs[position], copied[position] = (
+                        array.copy() if view is None else _packed(view, flaw),
+                        flaw,
+                    )
             except Unusable as reason:
                 raise ArgumentError(f"{self._plan.name}: {param.name} {reason}") from None
         check_sizes(self._plan, list(inputs.values()))
         aliases = self._find_aliases(tensors, copied)
         self._warn(given, copied)
         return Checked(list(inputs.values()), aliases, next((given[position] for position in tensors), None))
+
+    def _device_view(self, value: Any, earlier: Mapping[int, Any]) -> DeviceView | None:
+        view = places.device_view(value) if self._device_kind else None
+        if view is None:
+            return None
+        if view.place.kind != self._device_kind:
+            raise Unusable(f"must be on the host or a {self._device_kind} device, but is on {view.place}")
+        for position, other in earlier.items():
+            if isinstance(other, DeviceView) and other.place.ordinal != view.place.ordinal:
+                name = self._plan.params[position].name
+                raise Unusable(f"must be on {other.place}, as {name} is, but is on {view.place}")
+        return view
 
     def _find_aliases(self, tensors: Mapping[int, NDArray[Any]], copied: Mapping[int, str]) -> Aliases:
         written = [position for position in tensors if position in self._plan.written]
@@ -172,6 +192,13 @@ def _layout_flaw(param: Buffer, array: NDArray[Any]) -> str | None:
         strides = tuple(stride // array.itemsize for stride in array.strides)
         return f"is not contiguous (shape {array.shape}, strides {strides})"
     return None
+
+
+def _packed(view: DeviceView, flaw: str) -> DeviceView:
+    copy = view.place.contiguous(view)
+    if copy is None:
+        raise Unusable(f"must be usable in place, but {flaw}")
+    return copy
 
 
 def _check_writable(array: NDArray[Any], flaw: str | None) -> None:

@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tilery.abi import Artifact, KernelDefinition, Param
-from tilery.arrays import dense, pytorch
+from tilery.arrays import dense, places, pytorch
 from tilery.backends import Executable, ForeignArrays, NewArray
+from tilery.backends.registry import BACKENDS
 from tilery.compiler import backend_for, compile_cached
-from tilery.compiler.editing import Edit, read_edit, with_edit
+from tilery.compiler.editing import Edit, compile_with_edits, read_edit, with_edit
 from tilery.errors import ArgumentError, TileryError, remember_lines
 from tilery.ir import PrimFunc
 from tilery.kernel.arguments import Aliases, ArgumentChecker
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
 
 
 class _Variant(NamedTuple):
-    """The kernel as compiled for one pattern of aliased arguments."""
+    """The kernel as compiled for one pattern of aliased and unaligned arguments."""
 
     executable: Executable
     direct_call: Callable[..., Any]
@@ -55,10 +56,12 @@ class Kernel:
 
         if artifact.edited_file is not None:
             remember_lines(artifact.edited_file, artifact.kernel_source)
-        self._checker = ArgumentChecker(artifact.plan)
+        self._checker = ArgumentChecker(artifact.plan, artifact.options.target)
         self._plain = self._load(artifact)
         self._direct_call = self._plain.direct_call
-        self._aliased: dict[Aliases, _Variant] = {}
+        self._variants: dict[tuple[Aliases, tuple[str, ...]], _Variant] = {}
+        self._elsewhere: dict[str, Kernel] = {}
+        self._last_run = self._plain.executable
 
     # Calling
 
@@ -69,35 +72,60 @@ class Kernel:
         return self._call_with_care(args) if result is NotImplemented else result
 
     def _call_with_care(self, args: tuple[Any, ...]) -> Any:
-        for variant in tuple(self._aliased.values()):
+        for variant in tuple(self._variants.values()):
             if all(max(i, j) < len(args) and args[i] is args[j] for i, j in variant.aliased):
                 if (result := variant.direct_call(*args)) is not NotImplemented:
                     return result
+        if self.target.is_guess and (other := self._for_arrays(args)) is not None:
+            return other(*args)
         inputs, aliases, first_array = self._checker.check(args)
-        arrays = self._variant(aliases).executable.run(inputs, dense.new_array)
-        outputs = [dense.adopt(array, first_array) for array in arrays]
+        self._last_run = executable = self._variant(inputs, aliases).executable
+        outputs = [places.adopt(array, first_array) for array in executable.run(inputs, dense.new_array)]
         return outputs[0] if len(outputs) == 1 else outputs or None
 
     def _prepare(self, args: Sequence[Any]) -> Callable[[NewArray], list[Any]]:
         """Check and compile what a call needs. The call then takes the allocator of its outputs."""
         inputs, aliases, _ = self._checker.check(tuple(args))
-        executable = self._variant(aliases).executable
+        executable = self._variant(inputs, aliases).executable
         return lambda new_array: executable.run(inputs, new_array)
 
-    def _variant(self, aliases: Aliases) -> _Variant:
-        if not aliases:
+    def _for_arrays(self, args: Sequence[Any]) -> Kernel | None:
+        """The same program for the device that holds the arrays, if that is not this kernel's."""
+        arrays = [each for each in args if getattr(each, "ndim", 0) or hasattr(each, "__dlpack__")]
+        kind = next(filter(None, map(places.kind_of, arrays)), "cpu")
+        if not arrays or kind == self.target.kind or kind not in BACKENDS or self._is_fixed:
+            return None
+        if kind not in self._elsewhere:
+            options = replace(self.artifact.options, target=Target(kind))
+            artifact, from_cache = compile_with_edits(self.artifact.func, options)
+            self._elsewhere[kind] = Kernel(artifact, from_cache=from_cache)
+        return self._elsewhere[kind]
+
+    @property
+    def _is_fixed(self) -> bool:
+        return self.is_edited or self.artifact.is_exported
+
+    def _variant(self, inputs: Sequence[Any], aliases: Aliases) -> _Variant:
+        params = self.artifact.plan.params
+        plain: Any = self._plain.executable
+        positions = plain.unaligned(inputs) if self.target.is_gpu else ()
+        unaligned = tuple(params[position].name for position in positions)
+        if not aliases and not unaligned:
             return self._plain
-        if self.is_edited or self.artifact.is_exported:
+        if self._is_fixed:
             built = "edited source" if self.is_edited else "an export"
-            names = " and ".join(self.params[position].name for position in aliases[0])
-            raise ArgumentError(
-                f"{self.name}: {names} are one array, but {built} is built for distinct arrays",
-                hint="pass a copy for one of them",
+            if aliases:
+                names = " and ".join(params[position].name for position in aliases[0])
+                message = f"{names} are one array, but {built} is built for distinct arrays"
+                raise ArgumentError(f"{self.name}: {message}", hint="pass a copy for one of them")
+            message = f"{unaligned[0]} is not aligned to 16 bytes, but {built} is built for arrays that are"
+            raise ArgumentError(f"{self.name}: {message}", hint="pass a copy of it")
+        if (aliases, unaligned) not in self._variants:
+            options = replace(self.artifact.options, aliases=aliases, unaligned=unaligned)
+            self._variants[aliases, unaligned] = self._load(
+                compile_cached(self.artifact.func, options).artifact
             )
-        if aliases not in self._aliased:
-            options = replace(self.artifact.options, aliases=aliases)
-            self._aliased[aliases] = self._load(compile_cached(self.artifact.func, options).artifact)
-        return self._aliased[aliases]
+        return self._variants[aliases, unaligned]
 
     def _load(self, artifact: Artifact) -> _Variant:
         executable = backend_for(artifact.options).load(artifact)
@@ -155,6 +183,16 @@ class Kernel:
                 f"{self.name} has {len(self.definitions)} launches", hint="use kernel.definitions"
             )
         return self.definitions[0]
+
+    @property
+    def last_reports(self) -> list[Any]:
+        """The simulator's report on each launch of the last call."""
+        return list(getattr(self._last_run, "reports", ()))
+
+    @property
+    def last_report(self) -> Any:
+        """The simulator's report on the last launch, or None."""
+        return next(reversed(self.last_reports), None)
 
     def __reduce__(self) -> tuple[Any, ...]:
         from tilery.kernel.pickling import reduce_kernel

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from tilery.drivers.devices import attached
 from tilery.errors import TileryWarning
 
 
@@ -45,9 +46,11 @@ _warned: set[tuple[str, str]] = set()
 
 
 def resolve_limit(name: str, kind: str, options: Mapping[str, int | str]) -> int:
-    """The value in the spec, else the named architecture's, else a safe one, with a warning."""
+    """The value in the spec, else the attached device's, else the architecture's, else a safe one, with a warning."""
     if name in options:
         return int(options[name])
+    if (device := attached(kind)) is not None:
+        return int(getattr(device.limits, name))
     limits = ARCHITECTURES.get(str(options.get("arch")))
     value: int = getattr(limits or _ASSUMED.get(kind, _ASSUMED_OF_ANY_GPU), name)
     if limits is None and (kind, name) not in _warned:

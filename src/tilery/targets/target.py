@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from tilery import settings
+from tilery.drivers.devices import attached
 from tilery.errors import TargetError
 from tilery.targets.cpu import INSTRUCTION_SETS, CpuModel, host_cpu
 from tilery.targets.limits import resolve_limit
@@ -19,19 +20,21 @@ _enclosing: ContextVar[tuple[Target, ...]] = ContextVar("targets", default=())
 class Target:
     """A kind with options, from a string such as "cuda -arch=sm_90a" or from a dict.
 
-    "auto" and None are the target of the enclosing `with`, else TILERY_TARGET, else the CPU.
+    "auto" and None are the target of the enclosing `with`, else TILERY_TARGET, else an attached CUDA
+    device, else the CPU.
     """
 
-    __slots__ = ("_spec",)
+    __slots__ = ("_spec", "is_guess")
     _spec: Spec
+    is_guess: bool  # whether nobody chose it, so that a kernel for it follows its arrays to other devices
 
     def __init__(self, spec: TargetLike = "auto") -> None:
         if isinstance(spec, Target):
-            self._spec = spec._spec
+            self._spec, self.is_guess = spec._spec, spec.is_guess
         elif spec is None or spec == "auto":
-            self._spec = _automatic()
+            self._spec, self.is_guess = _automatic()
         else:
-            self._spec = parse_spec(spec)
+            self._spec, self.is_guess = parse_spec(spec), False
 
     @staticmethod
     def current() -> Target | None:
@@ -53,8 +56,10 @@ class Target:
 
     @property
     def arch(self) -> str | None:
-        """The GPU architecture that the spec names, or the CPU's."""
+        """The GPU architecture that the spec names, else the attached device's; or the CPU's."""
         arch = self.cpu.arch if self.kind == "cpu" else self._spec.options.get("arch")
+        if arch is None and (device := attached(self.kind)):
+            return device.arch
         return None if arch is None else str(arch)
 
     @property
@@ -109,12 +114,14 @@ class Target:
 TargetLike = Target | str | Mapping[str, Any] | None
 
 
-def _automatic() -> Spec:
+def _automatic() -> tuple[Spec, bool]:
     enclosing = Target.current()
     if enclosing is not None:
-        return enclosing._spec
+        return enclosing._spec, enclosing.is_guess
     chosen = settings.default_target()
+    if chosen in (None, "auto"):
+        return parse_spec("cuda" if attached("cuda") else "cpu"), True
     try:
-        return parse_spec("cpu" if chosen in (None, "auto") else chosen)
+        return parse_spec(chosen), False
     except TargetError as error:
         raise TargetError(f"TILERY_TARGET: {error.message}", hint=error.hint) from None

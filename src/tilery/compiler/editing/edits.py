@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from tilery.abi import Artifact
 from tilery.backends import Sources
+from tilery.backends.registry import backend_for
 from tilery.backends.stamps import check_stamps
-from tilery.compiler.backends import backend_for
 from tilery.errors import ArgumentError, FormatError, TargetError, remember_lines
 
 

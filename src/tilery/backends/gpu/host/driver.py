@@ -34,6 +34,7 @@ class Driver:
 
     name = "this device"
     limits = DeviceLimits()
+    ordinal = 0
     works_in_place = False  # whether its memory is the host's, so that a NumPy array is its own memory
 
     @property
@@ -62,9 +63,20 @@ class Driver:
         """Waits for the work before it."""
         raise NotImplementedError
 
+    def address(self, memory: Any) -> int | None:
+        """None where the API hides addresses."""
+        return None
+
     def moved(self, memory: Any, offset: int) -> Any:
         """The memory that starts `offset` bytes into `memory`. An API that passes origins needs none."""
         raise NotImplementedError
+
+    def stream(self) -> int:
+        """The handle of its queue, where an API has several."""
+        return 0
+
+    def order(self, earlier: int, later: int) -> None:
+        """Have the stream `later` wait for the work that is now in `earlier`."""
 
     def synchronize(self) -> None:
         pass
@@ -88,10 +100,13 @@ class HostDriver(Driver):
         return type(self)
 
     def allocate(self, size_bytes: int) -> Any:
-        return np.empty(max(size_bytes, 16), np.uint8)[:size_bytes]
+        return np.empty(max(size_bytes, 16), np.uint8)[:size_bytes]  # malloc aligns what is not tiny
+
+    def address(self, memory: Any) -> int:
+        return int(memory.ctypes.data)
 
     def upload(self, memory: Any, data: Bytes) -> None:
-        memory[: len(data)] = data
+        bytes_at(memory, 0, len(data))[:] = data
 
     def download(self, memory: Any, offset: int, size_bytes: int) -> Bytes:
         return np.array(bytes_at(memory, offset, size_bytes))

@@ -29,6 +29,7 @@ class Entry:
     definition: KernelDefinition  # without its body
     parameters: tuple[Parameter, ...]
     shared_bytes: int
+    reports: Any = None  # JSON, if it prints or faults through a buffer
     notes: Any = None  # JSON, for the back end's own use
 
     @property

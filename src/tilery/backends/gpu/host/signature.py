@@ -11,7 +11,7 @@ from tilery.ir import Buffer, Var, build
 
 Kind = Literal["buffer", "extra", "tensor_map", "origin", "shape", "strides", "scalar"]
 
-EXTRA_PREFIX = "tl_"  # starts the name of a buffer that a pass added after the launch's own
+_REPORTS = "tl_reports"  # the "extra" buffer, which a pass adds after the launch's own
 
 
 class Parameter(NamedTuple):
@@ -34,7 +34,7 @@ def parameters(
     scalars = [param for param in definition.body.params if isinstance(param, Var)]
     found: list[tuple[Parameter, Buffer | Var]] = []
     for position, buffer in enumerate(buffers):
-        kind: Kind = "extra" if buffer.name.startswith(EXTRA_PREFIX) else "buffer"
+        kind: Kind = "extra" if buffer.name == _REPORTS and buffer is buffers[-1] else "buffer"
         found.append((Parameter(kind, buffer.name, buffer.dtype, position), buffer))
     found += [
         (Parameter("origin", f"{buffer.name}_origin", dtypes.int32, position), buffer)
