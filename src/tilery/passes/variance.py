@@ -10,16 +10,19 @@ from tilery.ir import (
     Break,
     Buffer,
     Continue,
+    Evaluate,
     For,
     If,
     Launch,
     Parallel,
     Scope,
+    Section,
     Stmt,
     Var,
     While,
 )
-from tilery.ir.effects import own_accesses
+from tilery.ir.effects import accesses, own_accesses
+from tilery.ir.intrinsics import has_effect
 from tilery.ir.traversal import Tree, children, walk
 
 
@@ -69,7 +72,7 @@ class Variance:
         """Inside a `Parallel`, `iteration_memory` is what its body has allocated."""
         match node:
             case Bind(var, value):
-                if self.varies(value):
+                if has_effect(value) or self.varies(value):
                     self.varying.add(var)
             case Allocate(buffer) if iteration_memory is not None:
                 iteration_memory.add(buffer.data)
@@ -82,6 +85,12 @@ class Variance:
                 self._body(node.body, diverged or parts, iteration_memory)
             case Parallel():
                 self._body(node.body, False, set())
+            case Section(_, body):
+                self._body(body, diverged, iteration_memory)
+            case Evaluate(call):
+                if diverged or call.op != "move" or self.varies(call):
+                    written = (access.buffer for access in accesses(call) if access.writes)
+                    self.varying.update(buffer.data for buffer in written if is_per_thread(buffer))
             case _:
                 if isinstance(node, Atomic) and node.previous and iteration_memory is None:
                     self.varying.add(node.previous)

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from tilery.ir import Call, Cast, Const, Expr, Launch, Select, Var, build, evaluate
+from tilery.ir import Call, Cast, Const, Expr, Launch, PrimFunc, Select, Var, build, evaluate
 
 
 class Group(NamedTuple):
@@ -18,6 +20,12 @@ class Group(NamedTuple):
 
     def is_whole_warps(self, warp_size: int) -> bool:
         return self.first % warp_size == 0 and self.count % warp_size == 0
+
+    def covers(self, other: Group) -> bool:
+        return self.first <= other.first and other.first + other.count <= self.first + self.count
+
+    def is_apart_from(self, other: Group) -> bool:
+        return self.first + self.count <= other.first or other.first + other.count <= self.first
 
 
 def whole_block(launch: Launch) -> Group:
@@ -35,18 +43,19 @@ def linear_thread(launch: Launch) -> Expr:
     return place
 
 
-def for_each_thread(value: Expr, launch: Launch) -> evaluate.Array | None:
-    """`value` in each thread of the block, if it depends on the thread indices alone."""
-    places = np.unravel_index(np.arange(math.prod(launch.threads)), launch.threads[::-1])
-    indices = {
-        var: place.astype(var.dtype.numpy)
-        for var, place in zip(launch.thread_vars, places[::-1], strict=True)
-    }
+def thread_indices(launch: Launch) -> dict[Var, evaluate.Array]:
+    """The value of each thread variable in each thread of the block."""
+    places = np.unravel_index(np.arange(math.prod(launch.threads)), launch.threads[::-1])[::-1]
+    return {var: place.astype(var.dtype.numpy) for var, place in zip(launch.thread_vars, places, strict=True)}
+
+
+def computed(value: Expr, known: Mapping[Var, evaluate.Array]) -> evaluate.Array | None:
+    """`value`, if it depends on the `known` variables alone."""
 
     def compute(node: Expr) -> evaluate.Array:
         match node:
             case Var():
-                return indices[node]
+                return known[node]
             case Const():
                 return build.as_array(node)
             case Cast(operand):
@@ -58,9 +67,15 @@ def for_each_thread(value: Expr, launch: Launch) -> evaluate.Array | None:
         raise KeyError(node)
 
     try:
-        return np.broadcast_to(compute(value), places[0].shape)
+        return compute(value)
     except KeyError:
         return None
+
+
+def for_each_thread(value: Expr, launch: Launch) -> evaluate.Array | None:
+    """`value` in each thread of the block, if it depends on the thread indices alone."""
+    values = computed(value, thread_indices(launch))
+    return None if values is None else np.broadcast_to(values, math.prod(launch.threads))
 
 
 def selected(condition: Expr, group: Group, launch: Launch, holds: bool = True) -> Group | None:
@@ -73,3 +88,25 @@ def selected(condition: Expr, group: Group, launch: Launch, holds: bool = True) 
         return Group(group.first, 0)
     is_range = chosen[-1] - chosen[0] + 1 == len(chosen)
     return Group(group.first + int(chosen[0]), len(chosen)) if is_range else None
+
+
+def membership(group: Group, launch: Launch) -> Expr:
+    """The condition that selects `group` from the block."""
+    place, stop = linear_thread(launch), group.first + group.count
+    return build.all_of(
+        [
+            build.call("ge", place, group.first) if group.first else build.TRUE,
+            build.call("lt", place, stop) if stop < math.prod(launch.threads) else build.TRUE,
+        ]
+    )
+
+
+def launch_of(func: PrimFunc) -> Launch:
+    """Of the function of one launch."""
+    launch = func.body[-1]
+    assert isinstance(launch, Launch)
+    return launch
+
+
+def with_launch(func: PrimFunc, launch: Launch) -> PrimFunc:
+    return replace(func, body=(*func.body[:-1], launch))

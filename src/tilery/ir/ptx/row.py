@@ -43,6 +43,7 @@ class Instruction:
     specific: bool = False  # whether only that architecture's "a" variant has it
     has_effect: bool = True
     orders_memory: bool = True  # whether loads and stores must stay on their side of it
+    completed_by: str = ""  # the wait until which it goes on using memory, unless it has a `barrier` operand
 
     @cached_property
     def operands(self) -> tuple[Operand, ...]:
