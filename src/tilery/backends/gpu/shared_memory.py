@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 
 from tilery import dtypes
 from tilery.backends.gpu import groups
@@ -249,7 +250,7 @@ def placements(func: PrimFunc) -> dict[Var, range]:
     """The bytes of the arena that each tile's memory has."""
     body = groups.launch_of(func).body
     places = {}
-    for node, following in zip(body, body[1:], strict=False):
+    for node, following in pairwise(body):
         match node, following:
             case Bind(data, Call("reinterpret", (AddressOf(arena, (offset,)),))), DeclBuffer(tile) if (
                 _is_shared(body[0]) and arena == body[0].buffer  # type: ignore[attr-defined]
