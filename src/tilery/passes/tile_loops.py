@@ -47,11 +47,11 @@ def serial_nest(counters: Sequence[Var], extents: Sequence[Expr], body: Body, sp
     return body
 
 
-def as_loops(op: ElementOp) -> Body:
-    """`op` as `Parallel` loops. Operands that it might overwrite are read first."""
+def as_loops(op: ElementOp, staging: Scope = Scope.LOCAL) -> Body:
+    """`op` as `Parallel` loops. Operands that it might overwrite are first read into a `staging` tile."""
     binds, op = bind_loaded_operands(op)
     if not isinstance(op, Fill) and _overwrites_source(op):
-        staged = _staging_region(op.src)
+        staged = staging_region(op.src, staging)
         first, second = (
             Copy(op.src, staged, span=op.span),
             map_children(op, lambda n: staged if n is op.src else n),
@@ -84,7 +84,7 @@ def _overwrites_source(op: Copy | Reduce | Scan) -> bool:
     return op.src.buffer.data is op.dst.buffer.data and not in_place
 
 
-def _staging_region(source: Region) -> Region:
+def staging_region(source: Region, scope: Scope) -> Region:
     """A new tile that can hold `source`, however long its run-time extents turn out."""
     shape = [
         extent if build.as_int(extent) is not None else size
@@ -96,7 +96,7 @@ def _staging_region(source: Region) -> Region:
             hint="copy it through a tile from T.alloc_shared",
             span=source.span,
         )
-    tile = build.buffer(f"{source.buffer.name}_staged", shape, source.buffer.dtype, Scope.LOCAL)
+    tile = build.buffer(f"{source.buffer.name}_staged", shape, source.buffer.dtype, scope)
     return Region(tile, (_ZERO,) * len(shape), source.extents)
 
 
@@ -142,8 +142,20 @@ def _copy_element(op: Copy, at: tuple[Var, ...]) -> Stmt:
     )
 
 
-def _combine(op: str, a: Expr, b: Expr) -> Expr:
+def combine(op: str, a: Expr, b: Expr) -> Expr:
     return build.call("bit_or" if op == "add" and a.dtype.kind == "bool" else op, a, b)
+
+
+def fold_input(op: Reduce | Scan, value: Expr) -> Expr:
+    """An element of the source, as the accumulator takes it in."""
+    dtype = op.dst.buffer.dtype
+    if isinstance(op, Reduce) and op.absolute and value.dtype.kind != "bool":
+        if value.dtype.kind == "int" and value.dtype != dtype:
+            # The most negative integer has no absolute value in its own type.
+            wider = dtypes.int32 if value.dtype.bits < 32 else dtypes.int64
+            value = build.cast(value, dtype if dtype.is_float else wider)
+        value = build.call("abs", value)
+    return build.cast(build.cast(value, dtype), accumulator_type(dtype))
 
 
 def _fold(op: Reduce | Scan, value: Expr) -> tuple[Body, Stmt, Expr]:
@@ -152,26 +164,20 @@ def _fold(op: Reduce | Scan, value: Expr) -> tuple[Body, Stmt, Expr]:
     total = build.buffer("total", (), dtype, Scope.VAR)
     load = BufferLoad(total, ())
     start = BufferStore(total, (), build.const(identity(op.op, dtype), dtype))
-    value = build.cast(build.cast(value, op.dst.buffer.dtype), dtype)
+    value = fold_input(op, value)
     # The total is never NaN, so the cheaper comparison still skips NaN.
     is_ordered = op.op in ("min", "max") and dtype.is_float
-    update = build.call(f"{op.op}_ordered", value, load) if is_ordered else _combine(op.op, load, value)
+    update = build.call(f"{op.op}_ordered", value, load) if is_ordered else combine(op.op, load, value)
     return (Allocate(total), start), BufferStore(total, (), update), load
 
 
 def _reduce_line(op: Reduce, kept: list[int], at: tuple[Var, ...]) -> Body:
     src, dst, step = op.src, op.dst, build.var("k")
     value: Expr = BufferLoad(src.buffer, element_at(src, [*kept, op.axis], [*at, step]))
-    if op.absolute and value.dtype.kind != "bool":
-        if value.dtype.kind == "int" and value.dtype != dst.buffer.dtype:
-            # The most negative integer has no absolute value in its own type.
-            wider = dtypes.int32 if value.dtype.bits < 32 else dtypes.int64
-            value = build.cast(value, dst.buffer.dtype if dst.buffer.dtype.is_float else wider)
-        value = build.call("abs", value)
     setup, update, total = _fold(op, value)
     indices = element_at(dst, dst.axes, at)
     if not op.clear:
-        total = _combine(op.op, build.cast(BufferLoad(dst.buffer, indices), total.dtype), total)
+        total = combine(op.op, build.cast(BufferLoad(dst.buffer, indices), total.dtype), total)
     store = BufferStore(dst.buffer, indices, build.cast(total, dst.buffer.dtype))
     return (*setup, For(step, _ZERO, src.extents[op.axis], (update,)), store)
 

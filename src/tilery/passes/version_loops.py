@@ -56,7 +56,7 @@ class _Versioner(ScopedRewriter):
             return node
         binds, loop = _hoist_index_loads(node)
         binds = self.body(binds, known)
-        interior = _interior_condition(loop, known)
+        interior = interior_condition(loop, known)
         if interior == build.TRUE:
             return self.descend(node, known)
         # Rows of an edge tile are not worth a third version, but the steps of a deeper nest are.
@@ -135,7 +135,7 @@ def _hoist_index_loads(loop: For) -> tuple[Body, For]:
     return tuple(Bind(var, load, span=loop.span) for load, var in hoisted.items()), loop
 
 
-def _interior_condition(loop: For, known: Analyzer) -> Expr:
+def interior_condition(loop: For, known: Analyzer) -> Expr:
     """A test, made of values from outside `loop`, that grants as many of its wishes as it can."""
     inner = {var for node in walk(loop) for var in defined_vars(node)}
     loops = {node.var: node for node in walk(loop) if isinstance(node, For)}
