@@ -20,6 +20,7 @@ from tilery.kernel.arguments import Aliases, ArgumentChecker
 from tilery.targets import Target
 
 if TYPE_CHECKING:
+    from tilery.backends.cuda.inspection import Resources
     from tilery.profiler import Profiler, TensorSupplyType
 
 
@@ -79,14 +80,22 @@ class Kernel:
         if self.target.is_guess and (other := self._for_arrays(args)) is not None:
             return other(*args)
         inputs, aliases, first_array = self._checker.check(args)
-        self._last_run = executable = self._variant(inputs, aliases).executable
-        outputs = [places.adopt(array, first_array) for array in executable.run(inputs, dense.new_array)]
+        self._last_run, direct_call, _ = variant = self._variant(inputs, aliases)
+        if variant is self._plain and hasattr(direct_call, "run_and_record"):
+            arrays = direct_call.run_and_record(args, inputs)
+        else:
+            arrays = variant.executable.run(inputs, dense.new_array)
+        outputs = [places.adopt(array, first_array) for array in arrays]
         return outputs[0] if len(outputs) == 1 else outputs or None
 
     def _prepare(self, args: Sequence[Any]) -> Callable[[NewArray], list[Any]]:
         """Check and compile what a call needs. The call then takes the allocator of its outputs."""
         inputs, aliases, _ = self._checker.check(tuple(args))
-        executable = self._variant(inputs, aliases).executable
+        executable: Any = self._variant(inputs, aliases).executable
+        if self.target.is_gpu:
+            with (driver := executable.driver_for(inputs)):
+                executable.module(driver)
+            return lambda new_array: executable.run(inputs, new_array, is_filled=True)
         return lambda new_array: executable.run(inputs, new_array)
 
     def _for_arrays(self, args: Sequence[Any]) -> Kernel | None:
@@ -130,6 +139,10 @@ class Kernel:
     def _load(self, artifact: Artifact) -> _Variant:
         executable = backend_for(artifact.options).load(artifact)
         direct_call = executable.direct_call(ForeignArrays(self._checker.exporter.export, pytorch.new_tensor))
+        if artifact.options.target.kind in ("cuda", "hip"):
+            from tilery.kernel.replay import Replayer
+
+            direct_call = Replayer(executable)  # type: ignore[arg-type]
         slot = artifact.plan.inputs.index
         aliased = [
             (slot(first), slot(other)) for first, *others in artifact.options.aliases for other in others
@@ -230,8 +243,38 @@ class Kernel:
             raise ArgumentError("export_sources needs a kernel_path, a host_path or both, but got neither")
         for path, text in ((kernel_path, self.kernel_source), (host_path, self.host_source)):
             if path is not None:
-                Path(path).parent.mkdir(parents=True, exist_ok=True)
-                Path(path).write_text(text, encoding="utf-8")
+                _write(path, text)
+
+    # What NVRTC made of a CUDA kernel
+
+    def get_ptx(self) -> str:
+        from tilery.backends.cuda.inspection import ptx_of
+
+        return ptx_of(self.artifact)
+
+    def get_sass(self) -> str:
+        from tilery.backends.cuda.inspection import sass_of
+
+        return sass_of(self.artifact)
+
+    @property
+    def resources(self) -> Resources | None:
+        """Registers, spills and shared memory. None on any other target."""
+        from tilery.backends.cuda.inspection import resources_of
+
+        return resources_of(self.artifact)
+
+    def show_ptx(self) -> None:
+        print(self.get_ptx())
+
+    def show_sass(self) -> None:
+        print(self.get_sass())
+
+    def export_ptx(self, path: str | PathLike[str]) -> None:
+        _write(path, self.get_ptx())
+
+    def export_sass(self, path: str | PathLike[str]) -> None:
+        _write(path, self.get_sass())
 
     # Editing
 
@@ -316,6 +359,11 @@ class Adapter:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.func(*args, **kwargs)
+
+
+def _write(path: str | PathLike[str], text: str) -> None:
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    Path(path).write_text(text, encoding="utf-8")
 
 
 def _decline(*args: Any) -> Any:

@@ -1,0 +1,1 @@
+"""NVIDIA GPUs, and the simulator that runs the same PTX."""
