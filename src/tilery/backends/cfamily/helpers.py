@@ -31,9 +31,12 @@ class Helpers:
         parts = ["\n".join(self.types.values()), *self.functions.values()]
         return "".join(f"{part.strip()}\n\n" for part in parts if part)
 
+    def name_of(self, op: str, dtype: DType) -> str:
+        return f"{self.prefix}{op}_{dtype}"
+
     def function(self, op: str, dtype: DType) -> str:
         """The name of the helper that does `op` on operands of `dtype`."""
-        name = f"{self.prefix}{op}_{dtype}"
+        name = self.name_of(op, dtype)
         if name not in self.functions:
             self.functions[name] = self._expand(textwrap.dedent(self.template(op, dtype)), name, dtype)
         return name

@@ -66,12 +66,14 @@ def prints(source: str) -> bool:
 class Names:
     """Distinct identifiers. One that is taken inside `enter` and `leave` is free again afterwards."""
 
-    def __init__(self, reserved: Iterable[str] = ()) -> None:
+    def __init__(self, reserved: Iterable[str] = (), reserved_pattern: str = "") -> None:
+        self._pattern = re.compile(reserved_pattern)
         self._taken = set(reserved)
         self._scopes: list[list[str]] = [[]]
 
     def take(self, wanted: str) -> str:
-        name = base = identifier(wanted)
+        base = identifier(wanted)
+        name = base = f"v{base}_" if self._pattern.fullmatch(base) else base
         number = 0
         while name in self._taken:
             number += 1
@@ -79,6 +81,9 @@ class Names:
         self._taken.add(name)
         self._scopes[-1].append(name)
         return name
+
+    def reserve(self, name: str) -> None:
+        self._taken.add(name)
 
     def enter(self) -> None:
         self._scopes.append([])

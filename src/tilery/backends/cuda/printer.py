@@ -1,0 +1,110 @@
+"""Legalised per-thread code as CUDA C++."""
+
+from __future__ import annotations
+
+import math
+import re
+
+from tilery.abi import KernelDefinition
+from tilery.backends.cfamily.printer import PREFIX, Code
+from tilery.backends.cfamily.text import string_literal
+from tilery.backends.cuda import inline_ptx
+from tilery.backends.cuda.dialect import cuda_dialect
+from tilery.backends.cuda.faults import ASSERTION_PREFIX, index_message
+from tilery.backends.gpu.groups import launch_of
+from tilery.backends.gpu.host.signature import Parameter
+from tilery.backends.gpu.model import GpuModel
+from tilery.backends.gpu.printer import GpuPrinter
+from tilery.backends.gpu.shared_memory import ARENA_ALIGNMENT
+from tilery.errors import CompileError
+from tilery.ir import Allocate, Assert, Buffer, Call, Expr, For, LoopKind, Scope, Stmt, Var, build
+from tilery.ir.ptx import INSTRUCTIONS, Operand
+
+
+def capability_of(arch: str) -> int:
+    return int(arch.removeprefix("sm_").rstrip("af"))
+
+
+class CudaPrinter(GpuPrinter):
+    def __init__(self, arch: str, model: GpuModel) -> None:
+        super().__init__(cuda_dialect(capability_of(arch)), model)
+        self._arch = arch
+
+    def header(self, definition: KernelDefinition, symbol: str) -> str:
+        cluster = definition.options.cluster_dim or launch_of(definition.body).cluster
+        attributes = f"__launch_bounds__({math.prod(definition.block_dim)})"
+        if cluster != (1, 1, 1):
+            attributes += f" __cluster_dims__{cluster}"
+        return f'extern "C" __global__ void {attributes} {symbol}'
+
+    def parameter(self, definition: KernelDefinition, parameter: Parameter, node: Buffer | Var) -> str:
+        if parameter.kind != "tensor_map":
+            return super().parameter(definition, parameter, node)
+        name = self.declare(node.data if isinstance(node, Buffer) else node)
+        return f"const __grid_constant__ {self.helpers.named_type('tl_tensor_map')} {name}"
+
+    def allocate(self, node: Allocate) -> None:
+        buffer = node.buffer
+        if buffer.scope is not Scope.SHARED:
+            return super().allocate(node)
+        # The launch gives its size, since only dynamic shared memory can pass 48 KiB.
+        declared = f"{self.type_name(buffer.dtype)} {self.declare(buffer.data)}[]"
+        self.line(f"extern __shared__ __align__({ARENA_ALIGNMENT}) {declared};")
+
+    def statement(self, node: Stmt) -> None:
+        match node:
+            case Assert(condition, message):
+                failure = f'__assertfail({self._report(ASSERTION_PREFIX + message)}, "", 1)'
+                self.line(f"if (!{self.code(condition).within(PREFIX)}) {failure};")
+            case For(kind=LoopKind.PIPELINED):
+                self.line("#pragma unroll 1")
+                super().statement(node)
+            case _:
+                super().statement(node)
+
+    def _report(self, message: str) -> str:
+        file, line = self.span or ("", 0)
+        return f"{string_literal(message)}, {string_literal(file)}, {line}"
+
+    def intrinsic(self, node: Call) -> Code:
+        if node.op in INSTRUCTIONS:
+            return self._instruction(node)
+        if node.op == "check_index":
+            message = index_message(
+                self.accessed.name if self.accessed else "a tile", self.expr(node.args[1])
+            )
+            return self.apply(node.op, node.dtype, *node.args, self._report(message))
+        return super().intrinsic(node)
+
+    def _instruction(self, node: Call) -> Code:
+        row = INSTRUCTIONS[node.op]
+        if not row.exists_on(self._arch):
+            opcode = re.findall(r"^[a-z][a-z_.]*[a-z]", row.ptx, re.MULTILINE) or [node.op]
+            raise CompileError(
+                f"the instruction {opcode[0]} needs {row.needs}, but the target's architecture is {self._arch}",
+                hint=f'compile for "{self.model.name} -arch={row.needs.split()[0]}"',
+                span=node.span or self.span,
+            )
+        pairs = list(zip(row.operands, node.args, strict=True))
+        words = {
+            operand.name: inline_ptx.pasted(operand, *build.static_ints((arg,)))
+            for operand, arg in pairs
+            if operand.is_constant
+        }
+        name = inline_ptx.helper_name(node.op, words)
+        if name not in self.helpers.functions:
+            self.helpers.functions[name] = inline_ptx.helper_text(name, row, words)
+        passed = ", ".join(self._argument(operand, arg) for operand, arg in pairs if not operand.is_constant)
+        code = Code(f"{name}({passed})")
+        return (
+            self.converted(code, node.dtype) if row.result[:1] == "b" and node.dtype.kind == "int" else code
+        )
+
+    def _argument(self, operand: Operand, value: Expr) -> str:
+        if operand.access and not (
+            operand.kind == "f32" and getattr(value.ty, "element", value).dtype == "float32"
+        ):
+            return self.address_as(value, inline_ptx.register_type(operand), Scope.LOCAL).text
+        return (
+            self.address(value).text if operand.access or inline_ptx.is_address(operand) else self.expr(value)
+        )

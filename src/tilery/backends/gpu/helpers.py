@@ -1,0 +1,162 @@
+"""The helpers of a GPU's source: its dialect's own, and portable ones for all that it lacks."""
+
+from __future__ import annotations
+
+import math
+
+from tilery import dtypes
+from tilery.backends.cfamily.helpers import Helpers
+from tilery.backends.cfamily.scalar_helpers import combined, function, portable_template
+from tilery.backends.gpu.dialect import Dialect
+from tilery.dtypes import DType
+from tilery.ir import Scope
+from tilery.passes.legalize import is_narrow_float
+
+_MANTISSA_BITS = {dtypes.float16: 10, dtypes.bfloat16: 7, dtypes.float8_e4m3fn: 3, dtypes.float8_e5m2: 2}
+
+_ATOMIC_ON_WORD = """
+    static inline $T @self($A$T* cell, $T value) {
+        $U seen = *($Avolatile $U*)cell, expected;
+        $T old;
+        do {
+            expected = seen;
+            old = FROM_BITS(seen);
+            seen = @atomic_cas<WORD>(($A$U*)cell, expected, TO_BITS(COMBINED));
+        } while (seen != expected);
+        return old;
+    }"""
+_ATOMIC_IN_WORD = """
+    /* Swaps the whole aligned word that holds the cell. */
+    static inline $T @self($A$T* cell, $T value) {
+        const $<uint32> place = ($<uint32>)($<uint64>)cell & 3, mask = MASK << 8 * place;
+        $A$<uint32>* word = ($A$<uint32>*)(($A$<uint8>*)cell - place);
+        $<uint32> seen = *($Avolatile $<uint32>*)word, expected;
+        $T old;
+        do {
+            expected = seen;
+            old = ($T)((seen & mask) >> 8 * place);
+            const $<uint32> next = ($U)(COMBINED);
+            seen = @atomic_cas<uint32>(word, expected, (seen & ~mask) | next << 8 * place);
+        } while (seen != expected);
+        return old;
+    }"""
+# Rounding down and setting the lowest bit that is kept leaves at most 24 bits.
+_INTEGER_TO_ODD = "return (float)(a < 0x1000000 && LOWER ? a : (a & ~0xff) | (a & 0xff ? 0x100 : 0));"
+
+
+class GpuHelpers(Helpers):
+    def __init__(self, dialect: Dialect) -> None:
+        super().__init__()
+        self._dialect = dialect
+        self._scope = Scope.GLOBAL  # of the cell of the atomic that is being defined
+
+    def type_name(self, dtype: DType) -> str:
+        return self.named_type(self._dialect.type_names[dtype])
+
+    def named_type(self, name: str) -> str:
+        if name in self._dialect.typedefs:
+            self.types[name] = self._dialect.typedefs[name]
+        return name
+
+    def source(self) -> str:
+        return super().source().replace("static inline", self._dialect.helper_qualifier)
+
+    def name_of(self, op: str, dtype: DType) -> str:
+        if not op.startswith("to_"):
+            return super().name_of(op, dtype)
+        if is_narrow_float(dtype):
+            return f"{self.prefix}from_{dtype}"
+        return self.prefix + (op if dtype == dtypes.float32 else f"{dtype}_{op}")
+
+    def atomic(self, op: str, dtype: DType, scope: Scope) -> str:
+        self._scope = scope
+        return self.function(f"atomic_{op}", dtype)
+
+    def function(self, op: str, dtype: DType) -> str:
+        if (op, dtype) in self._dialect.functions:
+            return self._dialect.functions[op, dtype]
+        # With no overloading, each address space needs a helper of its own.
+        if op.startswith("atomic_") and self._dialect.address_spaces:
+            op = f"{self._scope}_{op}"
+        return super().function(op, dtype)
+
+    def template(self, op: str, dtype: DType) -> str:
+        op = op.removeprefix(f"{self._scope}_")
+        text = self._dialect.templates.get((op, dtype)) or self._portable(op, dtype)
+        return text.replace("$A", self._dialect.address_spaces.get(self._scope, ""))
+
+    def _portable(self, op: str, dtype: DType) -> str:
+        if op.startswith("atomic_") and op != "atomic_cas":
+            return self._atomic_by_swapping(op.removeprefix("atomic_"), dtype)
+        if op in ("popcount", "clz") and dtype != dtypes.uint32:
+            return function(op, dtype, f"return {_bit_count(op, dtype)};")
+        if op == "round_to_odd" and dtype.is_integer:
+            lower = "a > -0x1000000" if dtype.kind == "int" else ""
+            return function(op, dtype, _INTEGER_TO_ODD.replace(" && LOWER", lower and f" && {lower}"))
+        if op == "to_float32" and is_narrow_float(dtype):
+            return function(op, dtype, *_widening(dtype))
+        if op.startswith("to_") and is_narrow_float(DType(op[3:])):
+            return function(op, dtype, *_narrowing(DType(op[3:])))
+        text = portable_template(op, dtype)
+        assert text is not None, f"the {self._dialect.name} dialect lacks {op} of {dtype}"
+        return text
+
+    def _atomic_by_swapping(self, op: str, dtype: DType) -> str:
+        word = DType(f"uint{dtype.bits}")
+        has_swap = ("atomic_cas", word) in {*self._dialect.functions, *self._dialect.templates}
+        if not has_swap and dtype.bits < 32:
+            text = _ATOMIC_IN_WORD.replace("MASK", f"{(1 << dtype.bits) - 1:#x}u")
+        elif dtype.is_float and dtype.bits >= 32:
+            text = _ATOMIC_ON_WORD.replace("FROM_BITS", f"@as_{dtype}<WORD>").replace("TO_BITS", "@as_WORD")
+        else:
+            text = _ATOMIC_ON_WORD.replace("FROM_BITS", "($T)").replace("TO_BITS", "($U)")
+        return text.replace("WORD", word).replace("COMBINED", combined(op, dtype, "old", "value"))
+
+
+def _bit_count(op: str, dtype: DType) -> str:
+    low = f"@{op}<uint32>(($<uint32>){'($U)' * (dtype.bits < 32)}a)"
+    if dtype.bits <= 32:
+        return low if op == "popcount" or dtype.bits == 32 else f"{low} - {32 - dtype.bits}"
+    high = f"@{op}<uint32>(($<uint32>)(a >> 32))"
+    return f"{high} + {low}" if op == "popcount" else f"a >> 32 ? {high} : 32 + {low}"
+
+
+def _format(dtype: DType) -> tuple[int, int, int]:
+    """The bits of the mantissa, the exponent's bias, and the sign bit."""
+    mantissa = _MANTISSA_BITS[dtype]
+    return mantissa, (1 << (dtype.bits - mantissa - 2)) - 1, 1 << (dtype.bits - 1)
+
+
+def _widening(dtype: DType) -> list[str]:
+    if dtype == dtypes.bfloat16:
+        return ["return @as_float32<uint32>(($<uint32>)a << 16);"]
+    mantissa, bias, sign = _format(dtype)
+    first_special = sign - (1 << mantissa if dtype.has_infinity else 1)
+    return [
+        f"const $<uint32> size = a & {sign - 1:#x}, moved = size << {23 - mantissa};",
+        f"const float value = size < {1 << mantissa:#x} ? size * 0x1p{1 - bias - mantissa}f",
+        f"    : @as_float32<uint32>(size < {first_special:#x} ? moved + {127 - bias << 23:#x} : moved | 0x7f800000);",
+        f"return a & {sign:#x} ? -value : value;",
+    ]
+
+
+def _narrowing(dtype: DType) -> list[str]:
+    """To nearest even. Eight-bit floats saturate, and the others overflow to infinity."""
+    mantissa, bias, sign = _format(dtype)
+    dropped = 23 - mantissa
+    lines = [
+        "const $<uint32> bits = @as_uint32(a), size = bits & 0x7fffffff;",
+        f"if (size > 0x7f800000) return {sign - 1:#x};",
+        f"$<uint32> result = (size + {(1 << dropped - 1) - 1:#x} + (size >> {dropped} & 1)) >> {dropped};",
+    ]
+    if bias != 127:
+        smallest_normal = 128 - bias << 23
+        fraction, exponent = math.frexp(dtype.max_value)
+        largest = (exponent + bias - 2 << mantissa) + int(fraction * (2 << mantissa)) + (dtype.bits == 16)
+        lines += [
+            "/* Adding a large value leaves a subnormal result, rounded, in the lowest bits. */",
+            f"result = size >= {smallest_normal:#x} ? result - {127 - bias << mantissa:#x}",
+            f"    : @as_uint32(@abs(a) + 0x1p{1 - bias + dropped}f) - {smallest_normal + (dropped << 23):#x};",
+            f"if (result > {largest:#x}) result = {largest:#x};",
+        ]
+    return [*lines, f"return result | (bits >> {32 - dtype.bits} & {sign:#x});"]
