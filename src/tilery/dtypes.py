@@ -21,6 +21,7 @@ _ELEMENTS: dict[str, tuple[Kind, int]] = {
     "float16": ("float", 16),
     "bfloat16": ("float", 16),
     "float32": ("float", 32),
+    "tfloat32": ("float", 32),  # float32, of which a product may drop 13 bits
     "float64": ("float", 64),
     "float8_e4m3fn": ("float", 8),
     "float8_e5m2": ("float", 8),
@@ -80,7 +81,7 @@ class DType(str):
     def numpy(self) -> np.dtype[Any]:
         """NumPy's dtype of an element."""
         if self.element not in _SMALL_FLOATS:
-            return np.dtype(str(self.element))
+            return np.dtype(str(self.element.stored_as))
         # Importing it can take ten times as long as importing NumPy.
         import ml_dtypes
 
@@ -106,6 +107,11 @@ class DType(str):
     def element(self) -> DType:
         return self if self.lanes == 1 else DType(self.rpartition("x")[0])
 
+    @property
+    def stored_as(self) -> DType:
+        """The dtype of the arrays that hold it."""
+        return float32 if self == "tfloat32" else self
+
     def with_lanes(self, lanes: int) -> DType:
         return self.element if lanes == 1 else DType(f"{self.element}x{lanes}")
 
@@ -130,7 +136,7 @@ class DType(str):
     def as_torch(self) -> Any:
         import torch
 
-        return getattr(torch, self)
+        return getattr(torch, self.stored_as)
 
 
 def _name_of(spec: object) -> str:
@@ -152,5 +158,6 @@ int8, int16, int32, int64 = (DType(f"int{bits}") for bits in (8, 16, 32, 64))
 uint8, uint16, uint32, uint64 = (DType(f"uint{bits}") for bits in (8, 16, 32, 64))
 float16, float32, float64 = (DType(f"float{bits}") for bits in (16, 32, 64))
 bfloat16 = DType("bfloat16")
+tfloat32 = DType("tfloat32")
 float8_e4m3fn = DType("float8_e4m3fn")
 float8_e5m2 = DType("float8_e5m2")

@@ -30,9 +30,9 @@ class Param:
     @staticmethod
     def of(param: Buffer | Var) -> Param:
         if isinstance(param, Var):
-            return Param(param.name, param.dtype, is_scalar=True)
+            return Param(param.name, param.dtype.stored_as, is_scalar=True)
         strides = None if param.strides is None else _plain(param.strides)
-        return Param(param.name, param.dtype, _plain(param.shape), strides)
+        return Param(param.name, param.dtype.stored_as, _plain(param.shape), strides)
 
 
 def _plain(sizes: tuple[Expr, ...]) -> tuple[int | Expr, ...]:

@@ -191,8 +191,8 @@ class Select(Expr):
 class Buffer(Node):
     """An array over the memory that `data` points at. Views of one memory share `data`.
 
-    `strides` count elements; None means contiguous and row-major. Only global buffers have any strides,
-    or, outside a trusted `Launch`, run-time shapes. Traversals treat a buffer as a leaf.
+    `strides` count elements; None means contiguous and row-major. Only global buffers have strides (outside
+    a thread-level `Launch`) or run-time shapes (outside a trusted one). Traversals treat a buffer as a leaf.
     """
 
     name: str
@@ -465,6 +465,7 @@ class Gemm(Stmt):
     clear: Expr
     policy: WarpPolicy = WarpPolicy.SQUARE
     is_async: bool = False
+    allows_tf32: bool = False  # whether float32 operands may lose their last 13 bits
 
 
 @_node

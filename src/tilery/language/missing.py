@@ -13,9 +13,9 @@ from tilery.language.diagnostics import here, unsupported
 # What to do instead, and the names or patterns that it goes for.
 _UNSUPPORTED = {
     "exchange values through T.alloc_shared, or reduce a tile with T.reduce_sum": """
-        sync_warp syncthreads_* get_lane_idx get_warp_* shfl_* tvm_warp_* any_sync all_sync ballot
+        syncthreads_* shfl_* tvm_warp_* any_sync all_sync ballot
         ballot_sync activemask match_any_sync match_all_sync warp_reduce_* tvm_thread_allreduce comm_reducer
-        attr alloc_reducer reducer_init reducer_update finalize_reducer shuffle_elect""",
+        attr alloc_reducer reducer_init reducer_update finalize_reducer""",
     "split the work into several T.Kernel blocks, which run in order": "sync_grid sync_global",
     "use T.Persistent": "PersistentTileScheduler",
     "use T.atomic_add, T.atomic_max or T.atomic_min": """
@@ -24,21 +24,19 @@ _UNSUPPORTED = {
     "guard the load with T.if_then_else": "annotate_safe_value",
     "pass the option to tilery.jit or tilery.compile": "annotate_pass_configs annotate_compile_flags",
     "annotate the parameter with T.Tensor, and take views with T.view": """
-        make_tensor match_buffer decl_buffer access_ptr address_of tvm_access_ptr""",
+        make_tensor match_buffer tvm_access_ptr""",
     "pass random numbers in a tensor": "rng_*",
     "write the function as a @T.macro": "call_extern call_pure_extern call_intrin CUDASourceCodeKernel",
     "use Python's own `if`, `else` and `while`": "If Then Else While",
     "use T.copy, T.gemm and T.Pipelined, and the compiler chooses the instructions": """
-        alloc_barrier alloc_cluster_barrier mbarrier_* barrier_* create_list_of_mbarrier get_mbarrier tma_*
-        async_copy ptx_* cp_async_* ws wgmma_* wait_wgmma warpgroup_* named_barrier_arrive ClusterKernel
-        block_rank_in_cluster cluster_* copy_cluster fence_* alloc_tmem alloc_descriptor alloc_*_desc
-        tcgen05_* clc_* WS* gemm_sp* mma_* *_blockscaled tvm_mfma* ptx cuda""",
-    "write a tile program, with `with T.Kernel(...)`": """
-        device_entry cta_id* thread_id thread_id_in_wg warp_id warp_id_in_wg lane_id let block sblock axis
-        init launch_thread env_thread""",
+        create_list_of_mbarrier get_mbarrier tma_gather4* tma_scatter4 tma_load ptx_arrive_* ptx_ld* ptx_*mma*
+        ptx_st* ptx_*barrier* warpgroup_* fence_barrier_init alloc_tmem alloc_descriptor alloc_*_desc
+        tcgen05_* clc_* WS* gemm_sp* wgmma_gemm_sp mma_* *_blockscaled tvm_mfma*""",
+    "write `with T.Kernel(...)`, or begin with T.device_entry()": """
+        block sblock axis init launch_thread env_thread cta_id_in_pair""",
 }
 _DTYPES = """
-    float8_e4m3 float8_e[3458]m[0-4]*fnu* float6_e[23]m[23]fn float4_e2m1fn* tfloat32 int4 uint4
+    float8_e4m3 float8_e[3458]m[0-4]*fnu* float6_e[23]m[23]fn float4_e2m1fn* int4 uint4
     *float[0-9]*x[0-9]* *int[0-9]*x[0-9]*"""
 
 

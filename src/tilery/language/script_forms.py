@@ -260,8 +260,10 @@ def gemm(
     clear_accum: object = False,
     policy: int = 0,
     is_async: bool = False,
+    allows_tf32: bool = False,
 ) -> None:
-    _emit(ir.Gemm, A, B, C, transpose_A, transpose_B, expression(clear_accum), warp_policy(policy), is_async)
+    manner = warp_policy(policy), is_async, allows_tf32
+    _emit(ir.Gemm, A, B, C, transpose_A, transpose_B, expression(clear_accum), *manner)
 
 
 @builtin

@@ -141,7 +141,7 @@ def _copy(printer: ExpressionPrinter, node: Copy) -> str:
 def _gemm(printer: ExpressionPrinter, node: Gemm) -> str:
     a, b, c = regions = node.a, node.b, node.c
     narrows = (a.buffer.dtype.is_float or b.buffer.dtype.is_float) and not c.buffer.dtype.is_float
-    is_explicit = narrows or any(each.buffer.scope is Scope.GLOBAL for each in regions)
+    is_explicit = narrows or node.allows_tf32 or any(each.buffer.scope is Scope.GLOBAL for each in regions)
     return call_text(
         "T.ir.gemm" if is_explicit else "T.wgmma_gemm" if node.is_async else "T.gemm",
         *[_region(printer, each) for each in regions],
@@ -150,6 +150,7 @@ def _gemm(printer: ExpressionPrinter, node: Gemm) -> str:
         policy=_POLICIES.get(node.policy),
         clear_accum=None if node.clear == build.FALSE else printer.expr(node.clear),
         is_async=(is_explicit and node.is_async) or None,
+        allows_tf32=node.allows_tf32 or None,
     )
 
 
