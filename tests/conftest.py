@@ -11,6 +11,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import tilery
+from support import refusals
 from support.toolchains import require_module
 from tilery.compiler import compile_cached
 from tilery.passes import runner
@@ -73,6 +74,16 @@ def pytest_collection_modifyitems(config, items):
         draws = {item: zlib.crc32(f"{seed} {item.nodeid}".encode()) / 2**32 for item in items}
         config.hook.pytest_deselected(items=[item for item in items if draws[item] >= share])
         items[:] = [item for item in items if draws[item] < share]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    try:
+        return (yield)
+    except tilery.CompileError as error:
+        if refusals.is_expected(error, tilery.Target().kind):
+            pytest.xfail(error.message)
+        raise
 
 
 @pytest.fixture(autouse=True)

@@ -26,6 +26,7 @@ from tilery.ir import (
     BufferLoad,
     BufferStore,
     Call,
+    Cast,
     Expr,
     For,
     If,
@@ -163,6 +164,12 @@ def _word(value: int) -> Expr:
     return build.const(value, int32)
 
 
+def _narrowest(value: Expr) -> Expr:
+    """An index that was narrowed prints the same without the int64 that a target may lack."""
+    is_widened = isinstance(value, Cast) and (value.value.dtype, value.dtype) == (int32, dtypes.int64)
+    return value.value if isinstance(value, Cast) and is_widened else value
+
+
 def _words_of(value: Expr) -> list[Expr]:
     if value.dtype.is_float:
         value = Call("reinterpret", (value,), dtypes.DType(f"int{value.dtype.bits}"))
@@ -289,6 +296,7 @@ class _Recorder:
         return Section(name, (If(fails, body),), span=span)
 
     def _print(self, node: Print, place: _Place, position: int) -> Stmt:
+        node = replace(node, values=tuple(map(_narrowest, node.values)))
         types = tuple(str(value.dtype) for value in node.values)
         path = (*place.path, place.section or position)
         site = Site("print", node.texts, types, path, place.section is not None)

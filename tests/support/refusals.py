@@ -1,0 +1,11 @@
+"""All that a target may refuse. A test that meets just such a refusal is expected to fail."""
+
+from tilery.backends.gpu.refusals import RefusalError
+
+_FLOAT8 = {"float8_e4m3fn", "float8_e5m2"}
+_WGSL = {"float64", "int64", "uint64", *_FLOAT8}
+ALLOWED = {"vulkan": _WGSL, "webgpu": _WGSL}
+
+
+def is_expected(error: BaseException, kind: str) -> bool:
+    return isinstance(error, RefusalError) and error.feature in ALLOWED.get(kind, ())
