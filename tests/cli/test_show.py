@@ -23,4 +23,4 @@ def test_a_definition_shows_its_bindings(cli):
 
 
 def test_only_cuda_has_ptx(cli):
-    assert "only CUDA" in cli("show kernels.py:plain --stage ptx", status=2)
+    assert "only CUDA" in cli("show kernels.py:plain --stage ptx -t cpu", status=2)

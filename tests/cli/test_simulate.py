@@ -52,7 +52,7 @@ def test_ptx_is_checked_too_and_reported_as_json(cli):
 @pytest.mark.parametrize(
     "line, message",
     [
-        ("kernels.py", "not a .ptx or .cu file"),
+        ("kernel.txt", "not a .py, .ptx or .cu file"),
         ("absent.ptx", "cannot read absent.ptx"),
         ("reverse.cu:other", "has no kernel other"),
         ("reverse.cu null null 1 1 1", "takes 4 arguments"),

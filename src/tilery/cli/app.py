@@ -1,5 +1,6 @@
 """The commands and their options."""
 
+import re
 from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated
@@ -7,7 +8,7 @@ from typing import Annotated
 import typer
 
 from tilery.cli.doctor import doctor
-from tilery.cli.reporting import conclude
+from tilery.cli.reporting import Report, UsageError, conclude
 from tilery.cli.run import run
 from tilery.cli.show import Stage, show
 from tilery.cli.store import CacheAction, cache, export
@@ -90,12 +91,25 @@ def _show(
 
 @app.command("check")
 def _check(
-    reference: Annotated[str, typer.Argument(metavar="FILE[:KERNEL]", help="A .ptx or .cu file.")],
+    reference: Annotated[str, typer.Argument(metavar="FILE[:KERNEL]", help="A .py, .ptx or .cu file.")],
     arguments: Annotated[
         list[str] | None,
-        typer.Argument(metavar="ARGUMENT", help="In order: 5, 0.5, null, a.npy, float16[64,32], int32[8]=0."),
+        typer.Argument(
+            metavar="ARGUMENT",
+            help="For Python, NAME=VALUE. Else in order: 5, 0.5, null, a.npy, float16[64,32], int32[8]=0.",
+        ),
     ] = None,
-    grid: Annotated[str, typer.Option(metavar="X[,Y[,Z]]", help="The number of blocks.")] = "1",
+    target: Annotated[
+        str | None, typer.Option("--target", "-t", metavar="TARGET", help='Such as "cuda -arch=sm_90a".')
+    ] = None,
+    inputs: Annotated[
+        list[str] | None,
+        typer.Option("--input", "-i", metavar="NAME=FILE", help="Read a tensor from a .npy file."),
+    ] = None,
+    source: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Run this edited source in place of the generated one.")
+    ] = None,
+    grid: Annotated[str | None, typer.Option(metavar="X[,Y[,Z]]", help="The number of blocks.")] = None,
     block: Annotated[str | None, typer.Option(metavar="X[,Y[,Z]]", help="The threads of a block.")] = None,
     shared_bytes: Annotated[int | None, typer.Option(min=0, help="Dynamic shared memory.")] = None,
     macros: Annotated[list[str] | None, typer.Option("-D", metavar="NAME=VALUE", help="A macro.")] = None,
@@ -105,12 +119,23 @@ def _check(
     seed: Annotated[int, typer.Option(min=0, help="For the inputs that are made up.")] = 0,
     as_json: Json = False,
 ) -> None:
-    """Find races, bad addresses and bank conflicts in PTX or CUDA, with no GPU."""
+    """Find races, bad addresses and bank conflicts in a tile program, PTX or CUDA, with no GPU."""
+    from tilery.cli.check_program import check_program, simulator_for
     from tilery.cli.simulate import simulate
 
     options = [f"-D{macro}" for macro in macros or []] + [f"-I{folder}" for folder in folders or []]
-    given = (reference, arguments or [], grid, block, shared_bytes, options, seed)
-    raise typer.Exit(conclude(lambda: simulate(*given), as_json))
+
+    def check() -> Report:
+        if re.fullmatch(r".+\.py(:.*)?", reference):
+            if grid or block or options or shared_bytes is not None:
+                raise UsageError("--grid, --block, --shared-bytes, -D and -I are for .ptx and .cu files")
+            return check_program(reference, arguments or [], inputs or [], target, source, seed)
+        if inputs or source:
+            raise UsageError("--input and --source are for tile programs")
+        arch = simulator_for(target).arch or ""
+        return simulate(reference, arguments or [], grid or "1", block, shared_bytes, options, seed, arch)
+
+    raise typer.Exit(conclude(check, as_json))
 
 
 @app.command("eval")

@@ -48,7 +48,7 @@ def run(
 ) -> Report:
     outputs = {name: Path(path) for name, path in split_assignments(output_files, "-o NAME=FILE").items()}
     program = prepare(reference, assignments, input_files, target)
-    kernel = _edited(program, source, sanitize)
+    kernel = compile_edited(program, source, sanitize)
     _check_files(program, kernel, outputs)
     positions = [position for position in range(len(kernel.params)) if position not in kernel.out_idx]
     inputs = make_inputs(program.func, positions, program.values, program.files, seed)
@@ -89,7 +89,7 @@ def run(
     return Report("\n".join(lines), data, passed)
 
 
-def _edited(program: Program, source: str | None, sanitize: bool) -> Kernel:
+def compile_edited(program: Program, source: str | None, sanitize: bool = False) -> Kernel:
     if (source is not None or sanitize) and program.target.kind == "interpreter":
         raise UsageError(
             f"{'--sanitize' if source is None else '--source'} is for compiled kernels, "

@@ -10,6 +10,7 @@ from typing import Any
 from tilery.abi import KernelDefinition
 from tilery.cli.programs import prepare
 from tilery.cli.reporting import Report, UsageError
+from tilery.targets import Target
 
 
 class Stage(StrEnum):
@@ -28,7 +29,12 @@ def show(reference: str, assignments: Sequence[str], stage: Stage, target: str |
     if stage is Stage.IR:
         text = program.func.script()
         return Report(text, {**data, "text": text})
-    kernel = program.compile(program.target)
+    chosen = program.target
+    if stage in (Stage.PTX, Stage.SASS) and chosen.kind not in ("cuda", "cuda-sim"):
+        if target is not None:
+            raise UsageError(f"only CUDA targets have {stage.upper()}", hint="use --target cuda")
+        chosen = Target("cuda -arch=sm_80")
+    kernel = program.compile(chosen)
     match stage:
         case Stage.LOWERED:
             text = "\n".join(definition.body.script() for definition in kernel.definitions)
@@ -39,8 +45,10 @@ def show(reference: str, assignments: Sequence[str], stage: Stage, target: str |
         case Stage.DEFINITION:
             text = "\n".join(map(_describe, kernel.definitions))
             data["definitions"] = [_as_data(definition) for definition in kernel.definitions]
-        case _:
-            raise UsageError(f"only CUDA targets have {stage.upper()}", hint="use --stage source")
+        case Stage.PTX:
+            text = kernel.get_ptx()
+        case Stage.SASS:
+            text = kernel.get_sass()
     return Report(text, {**data, "target": str(kernel.target), "text": text})
 
 

@@ -10,10 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from tilery import ptxsim
+from tilery.cli.findings import simulated
 from tilery.cli.reporting import Report, UsageError, choices_hint
 from tilery.drivers.nvrtc import compile_to_ptx, header_options
-from tilery.errors import Span
 from tilery.ptxsim.launch import run_entry
 from tilery.ptxsim.parser import Entry, Variable, parse
 
@@ -22,7 +21,6 @@ _ASSUMED_BLOCK, _ASSUMED_SHARED_BYTES = (128,), 48 * 1024
 _ARGUMENT_HINT = (
     "an argument is a number, null, a .npy file, or an array such as float16[64,32] or int32[8]=0"
 )
-_LISTED_LINES = 10
 
 
 def simulate(
@@ -33,8 +31,9 @@ def simulate(
     shared_bytes: int | None,
     options: Sequence[str],
     seed: int,
+    arch: str,
 ) -> Report:
-    entry = _load_entry(reference, options)
+    entry = _load_entry(reference, options, arch)
     if len(arguments) > len(entry.parameters):
         raise UsageError(f"{entry.name} takes {len(entry.parameters)} arguments, but got {len(arguments)}")
     assumed = [_assume(parameter) for parameter in entry.parameters[len(arguments) :]]
@@ -51,28 +50,13 @@ def simulate(
         shared_bytes = _ASSUMED_SHARED_BYTES * entry.uses_dynamic_shared
         title += f"; assumed --shared-bytes {shared_bytes}" * entry.uses_dynamic_shared
     data = {"kernel": entry.name, "grid": blocks, "block": threads, "arguments": texts}
-    try:
-        report = run_entry(entry, blocks, threads, values, shared_bytes)
-    except ptxsim.SimulationError as error:
-        related = [{**span._asdict(), "message": part} for span, part in error.related]
-        place = error.span._asdict() if error.span else {}
-        finding = {
-            "kind": error.kind,
-            "message": error.message,
-            "hint": error.hint,
-            **place,
-            "related": related,
-        }
-        return Report(f"{title}\n{error}", {**data, "findings": [finding]}, ok=False)
-    lines = [{**span._asdict(), **vars(counts)} for span, counts in report.by_line.items()]
-    return Report(f"{title}\n{_describe(report)}", {**data, "findings": [], **vars(report), "by_line": lines})
+    return simulated(title, data, lambda: [run_entry(entry, blocks, threads, values, shared_bytes)])
 
 
-def _load_entry(reference: str, options: Sequence[str]) -> Entry:
+def _load_entry(reference: str, options: Sequence[str], arch: str) -> Entry:
     match = re.fullmatch(r"(.+\.(ptx|cu))(?::(.+))?", reference)
     if not match:
-        hint = "to check a tile program, use tilery run FILE --target interpreter"
-        raise UsageError(f"{reference} is not a .ptx or .cu file", hint=hint)
+        raise UsageError(f"{reference} is not a .py, .ptx or .cu file")
     file, suffix, name = match.groups()
     try:
         text = Path(file).read_text(encoding="utf-8", errors="replace")
@@ -80,7 +64,7 @@ def _load_entry(reference: str, options: Sequence[str]) -> Entry:
         raise UsageError(f"cannot read {file}: {error.strerror}") from None
     linecache.checkcache()
     if suffix == "cu":
-        text = compile_to_ptx(text, file, options=[f"-I{Path(file).parent}", *options, *header_options()])
+        text = compile_to_ptx(text, file, arch, [f"-I{Path(file).parent}", *options, *header_options()])
     elif options:
         raise UsageError("-D and -I are for .cu files")
     entries = parse(text, file if suffix == "ptx" else f"<PTX of {file}>")
@@ -129,23 +113,3 @@ def _array(name: str, shape: tuple[int, ...], fill: str | None, rng: np.random.G
         return np.full(shape, int(fill) if dtype.kind in "iub" else float(fill), dtype)
     # Stores of equal values are no race, so made-up data varies.
     return (rng.integers(0, 8, shape) if dtype.kind in "iub" else rng.standard_normal(shape)).astype(dtype)
-
-
-def _describe(report: ptxsim.Report) -> str:
-    def row(span: Span, counts: ptxsim.Counts) -> str:
-        figures = f"{counts.instructions.total():12} {counts.bank_conflicts:14} {counts.global_sectors:14}"
-        return f"{figures}  {Path(span.file).name}:{span.line}  {span.text}".rstrip()
-
-    def cost(span: Span) -> tuple[int, int]:
-        counts = report.by_line[span]
-        return counts.bank_conflicts, counts.global_sectors + counts.instructions.total()
-
-    costliest = sorted(sorted(report.by_line, key=cost)[-_LISTED_LINES:])
-    return "\n".join(
-        [
-            f"no findings: {report.instructions.total()} warp instructions, "
-            f"{report.bank_conflicts} bank conflicts, {report.global_sectors} global sectors",
-            "instructions bank conflicts global sectors  costliest lines",
-            *(row(span, report.by_line[span]) for span in costliest),
-        ]
-    )

@@ -80,7 +80,8 @@ def _half_atomic_add(kind: str) -> str:
     return f"""
         static inline $T @self($T* cell, $T value) {{
             $T old;
-            asm volatile("atom.add.noftz.{kind} %0, [%1], %2;" : "=h"(old) : "l"(cell), "h"(value) : "memory");
+            asm volatile("atom.add.noftz.{kind} %0, [%1], %2;"
+                : "=h"(old) : "l"(cell), "h"(value) : "memory");
             return old;
         }}"""
 

@@ -81,7 +81,7 @@ class CudaPrinter(GpuPrinter):
         if not row.exists_on(self._arch):
             opcode = re.findall(r"^[a-z][a-z_.]*[a-z]", row.ptx, re.MULTILINE) or [node.op]
             raise CompileError(
-                f"the instruction {opcode[0]} needs {row.needs}, but the target's architecture is {self._arch}",
+                f"the instruction {opcode[0]} needs {row.needs}, but the architecture is {self._arch}",
                 hint=f'compile for "{self.model.name} -arch={row.needs.split()[0]}"',
                 span=node.span or self.span,
             )

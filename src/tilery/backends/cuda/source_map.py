@@ -53,10 +53,7 @@ class SourceMap:
     def report(self, report: Report) -> Report:
         by_line: dict[Span, Counts] = {}
         for span, counts in report.by_line.items():
-            total = by_line.setdefault(self._located(span), Counts())
-            total.instructions += counts.instructions
-            total.bank_conflicts += counts.bank_conflicts
-            total.global_sectors += counts.global_sectors
+            by_line.setdefault(self._located(span), Counts()).add(counts)
         report.by_line = dict(sorted(by_line.items()))
         return report
 

@@ -132,10 +132,11 @@ def _widening(dtype: DType) -> list[str]:
         return ["return @as_float32<uint32>(($<uint32>)a << 16);"]
     mantissa, bias, sign = _format(dtype)
     first_special = sign - (1 << mantissa if dtype.has_infinity else 1)
+    normal = f"moved + {127 - bias << 23:#x}"
     return [
         f"const $<uint32> size = a & {sign - 1:#x}, moved = size << {23 - mantissa};",
         f"const float value = size < {1 << mantissa:#x} ? size * 0x1p{1 - bias - mantissa}f",
-        f"    : @as_float32<uint32>(size < {first_special:#x} ? moved + {127 - bias << 23:#x} : moved | 0x7f800000);",
+        f"    : @as_float32<uint32>(size < {first_special:#x} ? {normal} : moved | 0x7f800000);",
         f"return a & {sign:#x} ? -value : value;",
     ]
 
@@ -151,12 +152,13 @@ def _narrowing(dtype: DType) -> list[str]:
     ]
     if bias != 127:
         smallest_normal = 128 - bias << 23
+        large = smallest_normal + (dropped << 23)
         fraction, exponent = math.frexp(dtype.max_value)
         largest = (exponent + bias - 2 << mantissa) + int(fraction * (2 << mantissa)) + (dtype.bits == 16)
         lines += [
             "/* Adding a large value leaves a subnormal result, rounded, in the lowest bits. */",
             f"result = size >= {smallest_normal:#x} ? result - {127 - bias << mantissa:#x}",
-            f"    : @as_uint32(@abs(a) + 0x1p{1 - bias + dropped}f) - {smallest_normal + (dropped << 23):#x};",
+            f"    : @as_uint32(@abs(a) + 0x1p{1 - bias + dropped}f) - {large:#x};",
             f"if (result > {largest:#x}) result = {largest:#x};",
         ]
     return [*lines, f"return result | (bits >> {32 - dtype.bits} & {sign:#x});"]
