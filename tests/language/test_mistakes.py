@@ -43,7 +43,7 @@ IN_A_KERNEL = [
     ("T.alloc_tmem((4, 4), 'float32')", r"T\.alloc_tmem is not supported"),
     ("T.annotate_safe_value({A: 1})", "annotate_safe_value is not supported"),
     ("T.annotate_layout({A: T.Layout(A.shape, lambda i, j: (j, i))})", "global tensor A.*not supported"),
-    ("T.sync_threads(1, 32)", "named barrier is not supported"),
+    ("T.sync_threads(1, 48)", "thread count of T.sync_threads cannot be 48.*multiple of 32"),
     ("T.alloc_shared((4,), T.int4)", "'int4' is not a supported dtype"),
     ("T.alloc_shared((4,), 'float32x2')", "vector dtype float32x2 is not supported"),
     ("T.alloc_shared((4,), 'flaot32')", "did you mean 'float32'"),
@@ -258,7 +258,7 @@ def test_a_mistake_around_a_kernel_is_located_and_explained(tmp_path, text, mess
 
 def test_an_unknown_name_is_also_an_attribute_error():
     assert not hasattr(T, "cpy")
-    assert not hasattr(T, "tma_copy")
+    assert not hasattr(T, "alloc_tmem")
     assert getattr(T, "__wrapped__", None) is None
 
 

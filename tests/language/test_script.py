@@ -11,7 +11,7 @@ from tilery import ir
 from tilery.errors import ArgumentError, CompileError
 
 SCRIPT = """\
-# Tilery script, version 1
+# Tilery script, version 2
 import tilery.language as T
 
 m = T.dynamic("m")
@@ -96,7 +96,7 @@ def test_hand_written_source_may_be_indented_and_use_given_names():
 @pytest.mark.parametrize(
     ("old", "new", "message", "line"),
     [
-        ("version 1", "version 2", "this script has version 2", 1),
+        ("version 2", "version 3", "this script has version 3", 1),
         ("T.clear(c)", "T.clear(c))", "SyntaxError", 19),
         ("T.clear(c)", "T.claer(c)", "did you mean T.clear", 19),
         ("T.clear(c)", 'c[0, 0] = T.call("exp", 1, dtype=T.float32)', "exp does not take int32", 19),

@@ -86,6 +86,11 @@ class PointerType:
     element: PrimType
     storage_scope: str = Scope.GLOBAL
 
+    @property
+    def element_type(self) -> PrimType:
+        """TVM's name."""
+        return self.element
+
 
 Type = PrimType | PointerType
 

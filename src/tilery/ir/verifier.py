@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import lru_cache
 
 from tilery import dtypes
@@ -43,7 +44,7 @@ class _Verifier:
         self.memory_bytes: dict[Var, int | None] = {}
         self.enclosing: list[type[Stmt]] = []
         self.host_values: set[Var | Buffer] | None = None  # inside a trusted launch
-        self.cluster_size = 1
+        self.cluster_size, self.is_thread_level = 1, False
 
     # Names
 
@@ -92,7 +93,12 @@ class _Verifier:
                 "give one stride for each axis",
             )
         size_bytes = static_bytes(buffer)
-        if buffer.scope is not Scope.GLOBAL and size_bytes is None and not self.is_workspace(buffer):
+        is_pointer_view = self.is_thread_level and static_bytes(replace(buffer, strides=None)) is not None
+        if (
+            buffer.scope is not Scope.GLOBAL
+            and size_bytes is None
+            and not (is_pointer_view or self.is_workspace(buffer))
+        ):
             raise _error(
                 f"the {buffer.scope} buffer {buffer.name} has a run-time shape or strides",
                 "give a tile a constant shape, and cover a dynamic size with several tiles",
@@ -211,6 +217,8 @@ class _Verifier:
                 self.expect(value, var.dtype, f"the value of {var.name}")
                 if isinstance(value.ty, PointerType) and value.ty != var.ty:
                     raise _error(f"{var.name} does not have the pointer type of its value")
+                if isinstance(var.type, PointerType):
+                    self.memory_bytes[var] = None  # Only its address is known.
                 self.define(var)
             case nodes.BufferStore(buffer, indices, value):
                 self.element(buffer, indices)
@@ -312,7 +320,7 @@ class _Verifier:
         check_cluster(node)
         if node.panel_size < 0 or node.panel_order not in ("row", "column"):
             raise _error(f"blocks cannot run in panels of {node.panel_size} by {node.panel_order}")
-        self.cluster_size = math.prod(node.cluster)
+        self.cluster_size, self.is_thread_level = math.prod(node.cluster), node.thread_level
         self.host_values = set(self.visible) if node.trusted else None
         self.nested(node, node.body, node.block_vars + node.thread_vars)
         self.host_values = None

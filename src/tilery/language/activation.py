@@ -9,15 +9,18 @@ from typing import Any, NoReturn
 from tilery import dtypes, ir
 from tilery.ir import build
 from tilery.language import control, functions, loops
+from tilery.language.allocation import alloc_var
 from tilery.language.buffers import Array, Slice, Variable
 from tilery.language.control import run_time_condition
+from tilery.language.declarations import let
 from tilery.language.diagnostics import Traced, here, mistake, unsupported
 from tilery.language.launch import HardwareIndex, Launcher
 from tilery.language.names import Names, Unreadable, is_same
 from tilery.language.overloads import OVERLOADS, contains
+from tilery.language.pointers import Pointer
 from tilery.language.python_state import MISSING, Change, Place
 from tilery.language.rewriter import Pattern
-from tilery.language.scalars import Alias, Scalar, Symbol, is_run_time
+from tilery.language.scalars import Alias, Scalar, Symbol, as_number, expression, is_run_time
 from tilery.language.tracer import Kind, Tracer
 
 _Deferred = Callable[[], Any]
@@ -74,6 +77,7 @@ class Activation:
     def target(self, pattern: Pattern) -> Pattern:
         """An assignment begins; its right side is evaluated next."""
         self._assignment_began = self._tracer.tick()
+        self._tracer.kept.clear()
         self.suggest(pattern)
         return pattern
 
@@ -87,6 +91,8 @@ class Activation:
         held = nonlocal_value[0] if nonlocal_value else self._names.get(name)
         if self._stores_into(held, value):
             return held
+        if self._tracer.scopes:
+            return self.name(name, self._thread_value(name, value, held))
         value = self.evaluated(name, value)
         if value is not held:
             self._names.warn_if_carried(name)
@@ -94,6 +100,47 @@ class Activation:
         if nonlocal_value:
             self._note_change(name, name, value, held, value)
         return self.name(name, value)
+
+    def is_thread_level(self) -> bool:
+        return self._tracer.scopes is not None
+
+    def annotate(self, name: str, annotation: _Deferred, value: Any = None) -> Any:
+        """`name: annotation = value`. Only a thread-level kernel looks at the annotation."""
+        if not self._tracer.scopes:
+            return self.assign(name, value)
+        kind = annotation()
+        if kind is let:
+            is_number = as_number(value) is not None
+            return self.name(name, value if is_number else self.evaluated(name, value))
+        if isinstance(kind, str) or any(kind is each for each in (int, float, bool)):
+            return self.name(name, self._mutable(name, kind, value))
+        return self.assign(name, value)
+
+    def _thread_value(self, name: str, value: Any, held: Any) -> Any:
+        """What `name = value` gives in a thread-level kernel, if `name` is not a mutable scalar yet."""
+        if self._names.would_shadow(name):
+            if isinstance(held, Pointer):
+                raise mistake(
+                    f"the pointer {name} cannot be assigned again", "give this one a name of its own"
+                )
+            if self._names.is_from_outside(name) and (
+                isinstance(held, Scalar) or as_number(held) is not None
+            ):
+                raise mistake(
+                    f"{name} is immutable, so this loop or branch cannot assign it",
+                    f"declare it after T.device_entry() with a plain `{name} = ...`, or use another name",
+                )
+        if any(value is each for each in self._tracer.kept) or self._is_new_variable(value):
+            return value
+        if isinstance(value, Pointer) or not (isinstance(value, Scalar) or as_number(value) is not None):
+            return self.evaluated(name, value)
+        return self._mutable(name, expression(value).dtype, value)
+
+    def _mutable(self, name: str, dtype: object, value: Any) -> Variable:
+        self._tracer.suggested_name = name
+        variable = alloc_var(dtype, init=0 if value is None else value)
+        self._tracer.suggested_name = None
+        return variable
 
     def _is_new_variable(self, value: object) -> bool:
         return isinstance(value, Variable) and value.made_at > self._assignment_began
@@ -114,6 +161,9 @@ class Activation:
         if not is_run_time(value):
             return value.constant if value.dtype == dtypes.int32 else value
         self._tracer.unnamed_results.clear()
+        if isinstance(value, Pointer):
+            is_named = isinstance(value.expr, ir.Var)
+            return Pointer(value.expr if is_named else self._tracer.bind(name, value.expr), value.target)
         if isinstance(value, Symbol):
             return Scalar(value.expr)
         origin = value.origin if value.origin and value.origin.indices else None

@@ -12,10 +12,11 @@ from tilery.ir import Buffer, Expr, Scope, build
 from tilery.language.buffers import Array, Point, Variable, suggested_name
 from tilery.language.diagnostics import builtin, describe, here, mistake, unsupported
 from tilery.language.functions import floordiv
-from tilery.language.scalars import Scalar, as_int, element_dtype, integer, plain
+from tilery.language.scalars import Scalar, as_int, element_dtype, integer, plain, static_int
 from tilery.language.tracer import Kind, current
 
 _SCOPES = {**{str(scope): scope for scope in Scope}, "shared.dyn": Scope.SHARED}
+_MAX_ALIGN_BYTES = 1024
 
 
 def sizes(given: object, role: str) -> tuple[Expr, ...]:
@@ -45,30 +46,43 @@ def new_buffer(
     return Buffer(name, data, dtype, shape, strides, span=span)
 
 
-def _scope(name: object) -> Scope:
+def scope_named(name: object) -> Scope:
     if not isinstance(name, str) or name not in _SCOPES:
         raise unsupported(f"the scope {name!r}", f"use one of {', '.join(_SCOPES)}")
     return _SCOPES[name]
 
 
-def _check_static(shape: tuple[Expr, ...], what: str) -> None:
+def check_static(shape: tuple[Expr, ...], what: str) -> None:
     for size in shape:
         if build.as_int(size) is None:
             raise mistake(
                 f"the shape of {what} must be known at compile time, but holds {describe(Scalar(size))}",
-                "give the tile a constant size and cover the dynamic one with several tiles, or use T.const",
+                "after T.device_entry(), `n = 64` is a run-time variable: write `n = T.meta_var(64)`"
+                if current(what).scopes
+                else "give the tile a constant size and cover the dynamic one with several tiles, "
+                "or use T.const",
             )
 
 
-def _allocate(what: str, given_shape: object, dtype: object, scope_name: str) -> Array | Variable:
+def _allocate(
+    what: str, given_shape: object, dtype: object, scope_name: str, align: object = None
+) -> Array | Variable:
     tracer = current(what)
-    shape, scope = shape_of(given_shape, what), _scope(scope_name)
+    if dtype is None and not tracer.scopes:
+        raise mistake(f"{what}: missing a required argument: 'dtype'", f"call it as {what}(shape, dtype)")
+    dtype = "float32" if dtype is None else dtype
+    align_bytes = 0 if align is None else max(static_int(align, "align"), 0)
+    if align_bytes.bit_count() > 1 or align_bytes > _MAX_ALIGN_BYTES:
+        raise mistake(
+            f"align cannot be {align_bytes}", f"give a power of two, up to {_MAX_ALIGN_BYTES} bytes"
+        )
+    shape, scope = shape_of(given_shape, what), scope_named(scope_name)
     if scope is Scope.VAR:
         if any(build.as_int(size) != 1 for size in shape):
             raise mistake(f"a {scope} buffer holds one element", "use T.alloc_var(dtype), or T.alloc_local")
         return alloc_var(dtype)
     if scope is not Scope.GLOBAL:
-        _check_static(shape, what)
+        check_static(shape, what)
     elif tracer.launch is not None:
         raise mistake(
             f"{what} makes a global tensor, which cannot be inside T.Kernel",
@@ -80,14 +94,18 @@ def _allocate(what: str, given_shape: object, dtype: object, scope_name: str) ->
             "move it ahead of the loop, or use T.alloc_local",
         )
     buffer = new_buffer(suggested_name("buffer"), shape, element_dtype(dtype), scope)
-    tracer.emit(ir.Allocate(buffer, span=buffer.span))
+    tracer.emit(
+        ir.Allocate(buffer, align_bytes=align_bytes if scope is Scope.SHARED else 0, span=buffer.span)
+    )
     return Array(buffer, scope_name)
 
 
 @builtin
-def alloc_shared(shape: object, dtype: object, scope: str = "shared.dyn") -> Any:
+def alloc_shared(
+    shape: object, dtype: object = None, scope: str = "shared.dyn", *, align: object = None
+) -> Any:
     """One tile for the block, which any thread may index."""
-    return _allocate("T.alloc_shared", shape, dtype, scope)
+    return _allocate("T.alloc_shared", shape, dtype, scope, align)
 
 
 @builtin
@@ -97,7 +115,7 @@ def alloc_fragment(shape: object, dtype: object, scope: str = "local.fragment") 
 
 
 @builtin
-def alloc_local(shape: object, dtype: object, scope: str = "local") -> Any:
+def alloc_local(shape: object, dtype: object = None, scope: str = "local") -> Any:
     """One array for each thread."""
     return _allocate("T.alloc_local", shape, dtype, scope)
 
@@ -112,7 +130,7 @@ def alloc_global(shape: object, dtype: object, scope: str = "global") -> Any:
 def alloc_buffer(
     shape: object, dtype: object = "float32", *, scope: str = "global", align: object = None
 ) -> Any:
-    return _allocate("T.alloc_buffer", shape, dtype, scope)
+    return _allocate("T.alloc_buffer", shape, dtype, scope, align)
 
 
 @builtin
@@ -130,7 +148,7 @@ def alloc_var(dtype: object, *args: object, init: object = None, scope: object =
             init = given
         else:
             raise mistake("T.alloc_var is given two initial values", "write T.alloc_var(dtype, init=value)")
-    _scope(scope)
+    scope_named(scope)
     buffer = new_buffer(suggested_name("variable"), (), element_dtype(dtype), Scope.VAR)
     if init is None:
         start = tracer.innermost(Kind.PARALLEL, Kind.KERNEL) or tracer.blocks[0]
@@ -156,7 +174,7 @@ def make_view(what: str, array: Array, shape: tuple[Expr, ...], dtype: DType, *,
             f"declare {source.name} with T.Tensor, or compute its indices by hand",
         )
     if source.scope is not Scope.GLOBAL:
-        _check_static(shape, f"a view of {source.name}")
+        check_static(shape, f"a view of {source.name}")
     needed, available = _size_bits(shape, dtype), _size_bits(source.shape, source.dtype)
     low, high = tracer.facts.difference(integer(needed, "a size"), integer(available, "a size"))
     relation = "differs in size from" if is_whole else "is larger than"

@@ -127,6 +127,12 @@ class Array(_Tile):
     def scope(self) -> str:
         return self._scope
 
+    def ptr_to(self, indices: object) -> Scalar:
+        """A pointer to the element at `indices`."""
+        from tilery.language.pointers import address_of  # which is built on this module
+
+        return address_of(self[indices])
+
     def describe(self) -> str:
         return f"the buffer {self.name} of shape {self.shape}"
 

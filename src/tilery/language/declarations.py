@@ -109,7 +109,7 @@ class Marker:
         return f"T.{self.name}"
 
 
-Ref, ptr, handle = map(Marker, ("Ref", "ptr", "handle"))
+Ref, ptr, handle, let = map(Marker, ("Ref", "ptr", "handle", "let"))
 SharedBuffer, FragmentBuffer, LocalBuffer = map(Marker, ("SharedBuffer", "FragmentBuffer", "LocalBuffer"))
 
 

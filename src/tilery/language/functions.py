@@ -8,7 +8,7 @@ from functools import reduce
 from typing import Any
 
 from tilery.dtypes import DType
-from tilery.ir import Call, Expr, build
+from tilery.ir import Call, Expr, PointerType, build
 from tilery.ir.build import Operand
 from tilery.ir.traversal import free_vars
 from tilery.language import promotion
@@ -272,8 +272,11 @@ def index_to_coordinates(index: Any, shape: Any) -> list[Any]:
 @builtin
 def meta_var(value: Any) -> Any:
     """Name `value` without evaluating it."""
-    if not isinstance(value, Scalar):
-        return value
-    if tracer := active.get():
-        tracer.keep_whole(value.expr)
-    return Alias(value.expr, value.origin)
+    tracer = active.get()
+    if isinstance(value, Scalar) and not isinstance(value.expr.ty, PointerType):
+        if tracer:
+            tracer.keep_whole(value.expr)
+        value = Alias(value.expr, value.origin)
+    if tracer:
+        tracer.kept += [value, *(value if isinstance(value, tuple | list) else ())]
+    return value

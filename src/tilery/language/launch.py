@@ -7,13 +7,18 @@ from dataclasses import replace
 from typing import Any
 
 from tilery import dtypes, ir
+from tilery.ir.clusters import check_cluster
 from tilery.language import loops, promotion
-from tilery.language.diagnostics import Traced, builtin, describe, here, mistake, unsupported
+from tilery.language.diagnostics import Traced, builtin, describe, here, mistake
 from tilery.language.rewriter import Pattern
 from tilery.language.scalars import Scalar, Symbol, as_int, plain, static_int
 from tilery.language.tracer import Block, Kind, current
 
 _DEFAULT_THREADS = 128
+MIXED_DIALECTS = (
+    "a function cannot have both T.device_entry() and T.Kernel, whose rules differ",
+    "make each kernel a function of its own",
+)
 
 
 class Launcher(Traced):
@@ -39,6 +44,8 @@ class Launcher(Traced):
 
     def __enter__(self) -> Any:
         tracer = current("T.Kernel")
+        if tracer.scopes:
+            raise mistake(*MIXED_DIALECTS)
         if tracer.launch is not None:
             raise mistake("T.Kernel blocks cannot nest", "put them one after the other")
         if tracer.innermost(Kind.PARALLEL):
@@ -54,6 +61,7 @@ class Launcher(Traced):
         tracer.launch = ir.Launch(
             blocks, grid, threads, self._threads, (), self._prelude, cluster=self._cluster, span=here()
         )
+        check_cluster(tracer.launch)
         self._block = tracer.open(Kind.KERNEL, blocks + threads)
         return loops.packed(list(map(Scalar, blocks)), self._pattern)
 
@@ -61,8 +69,8 @@ class Launcher(Traced):
         if exception_type is None:
             tracer = current("T.Kernel")
             assert tracer.launch is not None and self._block is not None
-            tracer.emit_compound(replace(tracer.launch, body=tracer.close(self._block)))
-            tracer.launch = None
+            tracer.emit_compound(replace(tracer.launch, body=tracer.prologue + tracer.close(self._block)))
+            tracer.launch, tracer.prologue = None, ()
 
 
 @builtin
@@ -108,7 +116,13 @@ def dimensions(given: object, role: str, of: str) -> tuple[int, ...]:
 
 
 def enclosing_launch(what: str) -> ir.Launch:
-    launch = current(what).launch
+    tracer = current(what)
+    if tracer.scopes:
+        raise mistake(
+            f"{what} belongs to T.Kernel, and this is a thread-level kernel",
+            "use T.thread_id, T.cta_id and their kin, and the instructions of T.ptx",
+        )
+    launch = tracer.launch
     if launch is None:
         raise mistake(f"{what} is used outside T.Kernel", "move it inside `with T.Kernel(...)`")
     return launch
@@ -192,11 +206,3 @@ def thread_binding(
             "give the same extent as T.Kernel does",
         )
     return HardwareIndex(var)
-
-
-@builtin
-def sync_threads(barrier_id: object = None, arrive_count: object = None) -> None:
-    if barrier_id is not None or arrive_count is not None:
-        raise unsupported("T.sync_threads with a named barrier", "call it with no arguments")
-    enclosing_launch("T.sync_threads")
-    current("T.sync_threads").emit(ir.Evaluate(ir.Call("sync_threads", (), dtypes.int32), span=here()))

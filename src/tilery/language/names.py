@@ -71,6 +71,15 @@ class Names:
             self.bindings[name] = Binding(value, here(), self._tracer.tick(), old is None)
         return self.bindings[name].value
 
+    def would_shadow(self, name: str) -> bool:
+        """Whether another line has bound `name`. A loop that is unrolled runs one line many times."""
+        return name in self.bindings and self.bindings[name].span != here()
+
+    def is_from_outside(self, name: str) -> bool:
+        """Whether `name` was bound ahead of the innermost run-time loop or branch."""
+        body = self._tracer.innermost(Kind.LOOP, Kind.BRANCH)
+        return body is not None and self.bindings[name].bound_at < body.opened_at
+
     def warn_if_carried(self, name: str) -> None:
         """Call this before assigning: Python would carry the value to the next iteration, and we do not."""
         if old := self.bindings.get(name):

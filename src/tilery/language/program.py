@@ -21,6 +21,7 @@ from tilery.language.buffers import Array, Variable
 from tilery.language.declarations import Ref, define_parameter, make_parameter
 from tilery.language.diagnostics import Traced, builtin, describe, explain, here, mistake, warn
 from tilery.language.names import Unreadable
+from tilery.language.pointers import Pointer
 from tilery.language.rewriter import ACTIVATION, rewrite
 from tilery.language.scalars import Scalar, Symbol, is_run_time
 from tilery.language.tracer import Tracer, active, current, is_dynamic_size
@@ -142,6 +143,8 @@ class Trace:
 
     def _finish(self, result: object) -> PrimFunc:
         tracer, traced = self.tracer, self.traced
+        if tracer.scopes:
+            tracer.scopes.close()
         body = tracer.close(tracer.blocks[0])
         declared = (self.parameters.get(name) for name in traced.signature.parameters)
         parameters = (*filter(None, declared), *tracer.outputs)
@@ -286,6 +289,8 @@ def _is_reference(traced: TracedFunction, parameter: str) -> bool:
 def _by_value(tracer: Tracer, name: str, value: Any) -> Any:
     if not isinstance(value, Scalar) or not is_run_time(value) or isinstance(value.expr, Var):
         return Scalar(value.expr) if isinstance(value, Symbol) else value
+    if isinstance(value, Pointer):
+        return value
     origin = value.origin if value.origin and value.origin.indices else None
     return Scalar(tracer.bind(name, value.expr), origin)
 

@@ -299,12 +299,21 @@ class _Rewriter(ast.NodeTransformer):
         return statements + [each for target in node.targets for each in self.distribute(target, held)]
 
     def visit_AnnAssign(self, node: ast.AnnAssign) -> list[ast.stmt]:
+        if not isinstance(node.target, ast.Name):
+            return [node] if node.value is None else self.visit_Assign(ast.Assign([node.target], node.value))
+        name, annotation = node.target.id, self.expr(annotation_tree(node.annotation))
         if node.value is not None:
-            return self.visit_Assign(ast.Assign([node.target], node.value))
-        if isinstance(node.target, ast.Name) and node.target.id in self.parameters:
-            name, annotation = node.target.id, self.expr(annotation_tree(node.annotation))
+            return [
+                _set(
+                    name,
+                    _hook("annotate", _hook("target", name), _deferred(annotation), self.expr(node.value)),
+                )
+            ]
+        if name in self.parameters:
             return [_set(name, _hook("declare", name, _load(name), annotation))]
-        return [node]
+        return [
+            ast.If(_hook("is_thread_level"), [_set(name, _hook("annotate", name, _deferred(annotation)))], [])
+        ]
 
     def visit_AugAssign(self, node: ast.AugAssign) -> list[ast.stmt]:
         operator, value = _IN_PLACE[type(node.op)], self.expr(node.value)

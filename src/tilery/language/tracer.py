@@ -11,7 +11,7 @@ from collections.abc import Callable, Hashable, Iterable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from tilery import ir
 from tilery.errors import CompileError, Span
@@ -21,6 +21,9 @@ from tilery.ir.traversal import children, defined_vars, walk
 from tilery.language.diagnostics import here, mistake
 from tilery.language.index_facts import IndexFacts
 from tilery.language.python_state import Change
+
+if TYPE_CHECKING:
+    from tilery.language.thread_level.scopes import Scopes
 
 # Passes recurse over expressions, with several of Python's 1000 frames for each level.
 _MAX_DEPTH = 64
@@ -100,6 +103,13 @@ class Tracer:
         # The enclosing T.Kernel, without its body.
         self.launch: ir.Launch | None = None
         self.launched_at = self.now()
+        # What it must begin with.
+        self.prologue: Body = ()
+        # After T.device_entry(): its declarations, the pointers that buffers are declared over, and the
+        # values of the present assignment that must not become mutable.
+        self.scopes: Scopes | None = None
+        self.pointer_views: set[Var] = set()
+        self.kept: list[object] = []
         # The enclosing loops, with None for one that is unrolled while tracing.
         self.loops: list[Block | None] = []
         # The target of the assignment whose right side is being evaluated.
@@ -115,6 +125,7 @@ class Tracer:
         self._depths: dict[int, tuple[ir.Node, int]] = {}  # by id, with the node that has it
         self._live: set[Var | Buffer] = set()
         self._written_at: dict[Var | None, int] = {}
+        self._all_written_at = 0
 
     @property
     def block(self) -> Block:
@@ -183,9 +194,13 @@ class Tracer:
         self.check_unconditional()
         self._admit(statement, self.block)
         self.block.statements.append(statement)
+        if isinstance(statement, ir.Evaluate):  # After a wait, what others wrote is there.
+            self._all_written_at = self.tick()
         for access in own_accesses(statement):
             if access.writes:
                 self._written_at[_memory(access.buffer)] = self.tick()
+                if self.pointer_views and access.buffer.scope is not Scope.VAR:
+                    self._all_written_at = self.tick()
 
     def emit_compound(self, statement: Stmt) -> None:
         """Add a statement whose header went through `check_live`, and whose bodies were blocks."""
@@ -233,7 +248,8 @@ class Tracer:
     def _version(self, buffer: Buffer) -> int:
         # A store that comes later in a loop precedes the loads of the next iteration.
         repeated = self.innermost(Kind.LOOP, Kind.PARALLEL, Kind.KERNEL)
-        return max(self._written_at.get(_memory(buffer), 0), repeated.opened_at if repeated else 0)
+        by_others = 0 if buffer.scope is Scope.VAR else self._all_written_at
+        return max(self._written_at.get(_memory(buffer), 0), by_others, repeated.opened_at if repeated else 0)
 
     def as_of(self, moment: Moment, value: Expr) -> Expr:
         """An expression for what `value` was at `moment`."""

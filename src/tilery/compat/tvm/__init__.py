@@ -1,7 +1,9 @@
-"""`tilery.tvm`: the few names that TileLang files take from TVM."""
+"""`tilery.tvm`: the names that TileLang files, and tests written for TVM's TIRx, take from TVM."""
 
 from tilery.dtypes import DType as DataType
+from tilery.kernel import IRModule
 
-from . import tirx
+from . import ir, script, target, testing, tirx
+from .driver import compile
 
-__all__ = ["DataType", "tirx"]
+__all__ = ["DataType", "IRModule", "compile", "ir", "script", "target", "testing", "tirx"]

@@ -9,7 +9,7 @@ from tilery.ir.printer.writer import INDENT, call_text, dtype_text, identifier, 
 from tilery.ir.traversal import free_vars, walk
 
 # Raise it when an older reader would refuse or misread what the front end's IR prints as.
-SCRIPT_VERSION = 1
+SCRIPT_VERSION = 2
 VERSION_COMMENT = "# Tilery script, version "
 
 

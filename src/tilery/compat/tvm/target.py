@@ -1,0 +1,5 @@
+"""`tilery.tvm.target`."""
+
+from tilery.targets import Target
+
+__all__ = ["Target"]
