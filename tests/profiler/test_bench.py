@@ -3,14 +3,15 @@ import itertools
 import pytest
 
 import tilery
-from tilery.profiler import bench, do_bench
+from tilery.profiler import bench, clocks, do_bench
 
 
 @pytest.fixture
 def work(monkeypatch):
     """A function whose n-th call takes n ms on a clock that nothing else moves."""
     calls, now = itertools.count(1), [0.0]
-    monkeypatch.setattr(bench, "perf_counter", lambda: now[0])
+    for module in (bench, clocks):
+        monkeypatch.setattr(module, "perf_counter", lambda: now[0])
 
     def call():
         now[0] += next(calls) / 1000

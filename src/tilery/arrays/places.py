@@ -16,7 +16,7 @@ from tilery.backends.gpu.host import views
 from tilery.backends.gpu.host.driver import Driver
 from tilery.backends.gpu.host.views import DeviceView, DriverPlace, Place, Sizes
 from tilery.dtypes import DType
-from tilery.errors import CompileError
+from tilery.errors import CompileError, TargetError
 
 _KINDS = {2: "cuda", 13: "cuda", 10: "hip"}  # by DLPack's type of device
 # How DLPack names the default stream, which is what the handle 0 means to a driver.
@@ -57,7 +57,7 @@ def adopt(array: DeviceView | NDArray[Any], like: Any) -> Any:
         return _own_on_host(array, like) if isinstance(like, DeviceArray) else dense.adopt(array, like)
     if array.owner is not None:
         return array.owner
-    library = None if isinstance(like, DeviceArray) else dense.library_of(like)
+    library = None if like is None or isinstance(like, DeviceArray) else dense.library_of(like)
     return library.from_dlpack(DeviceArray(array)) if library else DeviceArray(array)
 
 
@@ -82,6 +82,16 @@ def moved_like(array: NDArray[Any], like: Any) -> Any:
     return adopt(upload_to(view.place, array), like)
 
 
+def restore(copy: Any, array: NDArray[Any]) -> None:
+    """Give a copy that was made of `array`, on the host or on a device, its values again."""
+    view = device_view(copy)
+    if view is None:
+        np.copyto(dense.view(copy), array)
+        return
+    with (driver := driver_at(view.place)):
+        views.write(driver, view, array)
+
+
 def upload_to(place: Place, array: NDArray[Any]) -> DeviceView:
     with (driver := driver_at(place)):
         if min(array.strides, default=0) < 0:  # which few libraries have
@@ -93,6 +103,28 @@ def driver_at(place: Place) -> Driver:
     from tilery.backends.registry import gpu_driver
 
     return place.driver or gpu_driver(place.kind, place)
+
+
+def current_torch_driver() -> Driver | None:
+    """The driver for PyTorch's current GPU and stream, if it has begun to use one that Tilery can."""
+    torch = sys.modules.get("torch")
+    if torch is None or not torch.cuda.is_initialized():
+        return None
+    try:
+        return driver_at(_torch_place(torch.device("cuda", torch.cuda.current_device())))
+    except TargetError:
+        return None
+
+
+def torch_place_for(kind: str) -> Place | None:
+    """PyTorch's current device of this kind, if PyTorch has been imported and has one."""
+    torch = sys.modules.get("torch")
+    if torch is not None and kind in ("cuda", "hip") and torch.cuda.is_available():
+        place = _torch_place(torch.device("cuda", torch.cuda.current_device()))
+        return place if place.kind == kind else None
+    if torch is not None and kind == "metal" and torch.backends.mps.is_available():
+        return _torch_place(torch.device("mps", 0))
+    return None
 
 
 class _TorchPlace(Place):
@@ -122,15 +154,15 @@ class _TorchPlace(Place):
             raise Unusable(f"has the unsupported dtype {tensor.dtype}") from None
         is_copy = tensor.is_neg()
         plain = tensor.resolve_neg() if is_copy else tensor
-        memory = address = plain.data_ptr()
+        address = plain.data_ptr()
         if plain.numel() and not address:
             raise Unusable("has no memory behind it")
-        if self.kind == "metal":  # There the "pointer" is a buffer's handle, plus the offset.
-            memory = plain
-            address = (plain.untyped_storage().data_ptr() >> 4 & 0xFFFFFF | 1 << 24) << 36
-            address += plain.storage_offset() * dtype.itemsize
         strides = tuple(step * dtype.itemsize for step in plain.stride())
-        return DeviceView(self, memory, address, tuple(plain.shape), strides, dtype, plain, not is_copy)
+        view = DeviceView(self, address, address, tuple(plain.shape), strides, dtype, plain, not is_copy)
+        if self.kind == "metal":  # There the "pointer" is a buffer's handle, plus the offset.
+            view.memory, view.space = plain, plain.untyped_storage().data_ptr()
+            view.address = views.HIDDEN_ADDRESS + plain.storage_offset() * dtype.itemsize
+        return view
 
     def new(self, driver: Driver, shape: Sizes, dtype: np.dtype[Any], strides: Sizes | None) -> DeviceView:
         torch = self._torch

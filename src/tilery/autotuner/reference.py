@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tilery.arrays import dense, pytorch
+from tilery.arrays import places, pytorch
 from tilery.autotuner.measuring import host_lock
 from tilery.autotuner.measuring.snapshot import Snapshot
 from tilery.autotuner.measuring.trial import Results, median_ms
@@ -18,6 +18,7 @@ from tilery.autotuner.workload import Workload
 from tilery.errors import ArgumentError
 from tilery.profiler import torch_assert_close
 from tilery.profiler.libraries import for_user, to_numpy
+from tilery.targets import Target
 
 
 class _Run(NamedTuple):
@@ -30,10 +31,15 @@ class Reference:
     """The reference on one workload. `written` names, by position, the inputs that some candidate writes."""
 
     def __init__(
-        self, options: TuningOptions, workload: Workload, inputs: Snapshot, written: Mapping[int, str]
+        self,
+        options: TuningOptions,
+        workload: Workload,
+        inputs: Snapshot,
+        written: Mapping[int, str],
+        target: Target,
     ) -> None:
         assert options.ref_prog is not None
-        self._options = options
+        self._options, self._target = options, target
         self._program = options.ref_prog
         self._workload = workload
         self._inputs = inputs
@@ -67,8 +73,11 @@ class Reference:
 
     def _call(self) -> _Run:
         arrays = self._inputs.thaw()
-        arguments = self._for_user(arrays)
-        returned = self._program(*arguments)
+        converted = self._for_user(arrays)
+        returned = self._program(*(arguments := self._taken(converted)))
+        arrays = [
+            to_numpy(new) if places.kind_of(new) else old for new, old in zip(converted, arrays, strict=True)
+        ]
         listed = [] if returned is None else returned if isinstance(returned, list | tuple) else [returned]
         like = next((each for each in (*arguments, *listed) if hasattr(each, "__dlpack__")), None)
         return _Run(list(listed), arrays, like)
@@ -76,21 +85,26 @@ class Reference:
     def _for_user(self, arrays: list[Any]) -> list[Any]:
         originals = self._workload.originals
         if originals is None:
-            converted = arrays if self._takes_numpy else list(map(for_user, arrays))
+            converted = arrays if self._takes_numpy else [for_user(each, self._target) for each in arrays]
         else:
             pairs = zip(arrays, originals, strict=True)
-            converted = [dense.adopt(new, old) if isinstance(new, np.ndarray) else old for new, old in pairs]
-        return [each for slot, each in enumerate(converted) if slot not in self._omitted]
+            converted = [
+                places.moved_like(new, old) if isinstance(new, np.ndarray) else old for new, old in pairs
+            ]
+        return converted
+
+    def _taken(self, arguments: list[Any]) -> list[Any]:
+        return [each for slot, each in enumerate(arguments) if slot not in self._omitted]
 
     def latency_ms(self) -> float | None:
         """A reference that checks nothing is only a yardstick, and its failure loses no search."""
         try:
             changed = self._changed  # Its first call may tune kernels of its own, so not under the lock.
-            arrays = self._inputs.thaw()
+            arrays = self._for_user(self._inputs.thaw())
             originals = [(arrays[slot], self._workload.arguments[slot]) for slot in changed]
             budget = self._options.warmup, self._options.rep
             with host_lock.timing():
-                return median_ms(self._program, self._for_user(arrays), originals, *budget)
+                return median_ms(self._program, self._taken(arrays), originals, *budget, self._target.is_gpu)
         except Exception:
             return None
 
@@ -100,7 +114,7 @@ class Reference:
         try:
             if options.manual_check_prog is not None:
                 like = self.run.like
-                ours = [dense.adopt(np.array(result), like) for _, result, _ in compared]
+                ours = [places.moved_like(np.array(result), like) for _, result, _ in compared]
                 theirs = [_copy_like(expected, like) for _, _, expected in compared]
                 verdict = options.manual_check_prog(ours, theirs)
                 is_false = getattr(verdict, "shape", None) == () and not verdict
@@ -163,4 +177,4 @@ def _omitted(program: Callable[..., Any], count: int, written: Collection[int]) 
 
 
 def _copy_like(value: Any, like: Any) -> Any:
-    return dense.adopt(np.array(to_numpy(value)), like) if hasattr(value, "__dlpack__") else value
+    return places.moved_like(np.array(to_numpy(value)), like) if hasattr(value, "__dlpack__") else value

@@ -113,7 +113,7 @@ class Search:
                     for slot, position in enumerate(plan.inputs)
                     if position in plan.written
                 }
-                reference = Reference(self._options, workload, inputs, written)
+                reference = Reference(self._options, workload, inputs, written, problem.target)
             for each in members:
                 self._runners[each.name] = _Runner(Entrant(pickle.dumps(each.kernel), inputs), reference)
 

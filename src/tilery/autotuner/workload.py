@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tilery.abi import Param
-from tilery.arrays import dense
+from tilery.arrays import places
 from tilery.arrays.dlpack import Unusable
 from tilery.arrays.scalars import to_scalar
 from tilery.autotuner.measuring.snapshot import Snapshot
@@ -105,7 +105,9 @@ def _given(func: PrimFunc, positions: Sequence[int], given: Any, origin: str) ->
     arguments = []
     for param, value in zip(params, values, strict=True):
         try:
-            arguments.append(to_scalar(value, param.dtype).item() if param.is_scalar else dense.view(value))
+            arguments.append(
+                to_scalar(value, param.dtype).item() if param.is_scalar else places.host_copy(value)
+            )
         except Unusable as reason:
             raise ArgumentError(f"{func.name}: {param.name}, from {origin}, {reason}") from None
     return Workload(arguments, values)

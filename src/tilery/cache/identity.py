@@ -9,6 +9,7 @@ from collections.abc import Iterator
 
 from tilery import settings
 from tilery.cache.codec import Encoder
+from tilery.drivers.devices import attached
 from tilery.drivers.processor import host_arch, host_features, host_model
 from tilery.ir import PrimFunc
 from tilery.targets import Target, TargetLike
@@ -31,7 +32,9 @@ def program_digest(func: PrimFunc) -> str:
 def machine_fingerprint(target: TargetLike = "auto") -> str:
     """Equal only where timings on `target` can be compared."""
     processor = host_arch(), host_model(), sorted(host_features())
-    return digest_of(str(Target(target)), processor, settings.usable_cores(), settings.num_threads())[:32]
+    resolved = Target(target)
+    gpu = [device.name] if (device := attached(resolved.kind)) else []
+    return digest_of(str(resolved), processor, settings.usable_cores(), settings.num_threads(), *gpu)[:32]
 
 
 @functools.cache

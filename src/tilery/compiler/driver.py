@@ -17,6 +17,7 @@ from tilery.abi import (
     ScalarInfo,
     integrate,
 )
+from tilery.backends.gpu.host.signature import tensor_maps
 from tilery.backends.registry import backend_for
 from tilery.compiler.split import split_host
 from tilery.errors import CompileError
@@ -70,7 +71,14 @@ def _settings_of(launches: Sequence[PrimFunc], chosen: KernelSettings) -> list[K
                 span=launch.span,
             )
         name = (chosen.kernel_name or func.name) + (f"_{index}" if len(launches) > 1 else "")
-        each.append(replace(chosen, block_dim=launch.threads, kernel_name=name))
+        cluster = chosen.cluster_dim if launch.cluster == (1, 1, 1) else launch.cluster
+        if chosen.cluster_dim not in (None, cluster):
+            raise CompileError(
+                f"cluster_dim={chosen.cluster_dim} in the settings contradicts the kernel's cluster {cluster}",
+                hint="leave cluster_dim out",
+                span=launch.span,
+            )
+        each.append(replace(chosen, block_dim=launch.threads, kernel_name=name, cluster_dim=cluster))
     return each
 
 
@@ -80,6 +88,10 @@ def _define(lowered: PrimFunc, settings: KernelSettings) -> KernelDefinition:
         buffers=[
             BufferInfo(index, buffer.name, buffer.dtype, has_extended_meta=_is_dynamic(buffer))
             for index, buffer in enumerate(buffers)
+        ],
+        tensor_maps=[
+            BufferInfo(len(buffers) + index, parameter.name, parameter.dtype)
+            for index, (parameter, _) in enumerate(tensor_maps(lowered))
         ],
         scalars=[ScalarInfo(param.dtype) for param in lowered.params if isinstance(param, Var)],
         body=lowered,

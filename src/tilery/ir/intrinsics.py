@@ -78,6 +78,8 @@ INTRINSICS: dict[str, Intrinsic] = {
     "prefetch": Intrinsic(1, _ANY, Result.GIVEN, has_effect=True),  # (any address, valid or not)
     # (value, the lane or its distance). Every lane of the warp takes part.
     **_rows("shfl_xor shfl_up shfl_down shfl_idx", Intrinsic(2, _ANY, Result.GIVEN, has_effect=True)),
+    # (a parameter's first element, swizzle in bytes, the box): the address of a map that the host encodes
+    "tensor_map": Intrinsic(None, _ANY, Result.GIVEN),
     "sync_named": Intrinsic(2, _INTEGER, Result.GIVEN, has_effect=True),  # (barrier, number of threads)
     "move": Intrinsic(3, _ANY, Result.GIVEN, has_effect=True),  # (to, from, constant bytes), both aligned
     "move_async": Intrinsic(4, _ANY, Result.GIVEN, has_effect=True),  # (to, from, bytes, else zeros)

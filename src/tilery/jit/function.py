@@ -138,7 +138,7 @@ class JITFunction:
     def _kernel(self, args: tuple[Any, ...], kwargs: dict[str, Any], *, runs: bool) -> tuple[Request, Kernel]:
         def find(request: Request) -> tuple[Request, Kernel]:
             target = Target(self.target)
-            key = request.key, target
+            key = request.key, target, target.is_guess
             if key not in self._kernels:
                 with self._locks.setdefault(key, threading.RLock()):
                     if key not in self._kernels:

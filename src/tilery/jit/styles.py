@@ -9,7 +9,7 @@ from contextlib import suppress
 from types import FunctionType
 from typing import Any, NamedTuple
 
-from tilery.arrays import dense
+from tilery.arrays import dense, places
 from tilery.arrays.dlpack import Unusable
 from tilery.errors import ArgumentError, CompileError
 from tilery.ir import PrimFunc
@@ -166,7 +166,7 @@ def measure(value: Any, is_stride: bool, axis: int) -> int:
         return int((value.shape if hasattr(value, "shape") else dense.view(value).shape)[axis])
     if callable(getattr(value, "stride", None)):
         return int(value.stride()[axis])
-    array = dense.view(value)
+    array = places.device_view(value) or dense.view(value)
     return array.strides[axis] // array.itemsize
 
 

@@ -63,6 +63,7 @@ class ArgumentChecker:
         inputs: dict[int, Any] = {}
         tensors: dict[int, NDArray[Any]] = {}
         copied: dict[int, str] = {}
+        spaces: dict[int, int | None] = {}
         for position, value in given.items():
             param = self._plan.params[position]
             try:
@@ -74,7 +75,7 @@ class ArgumentChecker:
                     continue
                 view = self._device_view(value, inputs)
                 array = tensors[position] = dense.view(value) if view is None else dlpack.phantom(view)
-                inputs[position] = view or array
+                inputs[position], spaces[position] = view or array, view and view.space
                 _check_type(param, array)
                 flaw = _layout_flaw(param, array)
                 if position in self._plan.written:
@@ -87,7 +88,7 @@ class ArgumentChecker:
             except Unusable as reason:
                 raise ArgumentError(f"{self._plan.name}: {param.name} {reason}") from None
         check_sizes(self._plan, list(inputs.values()))
-        aliases = self._find_aliases(tensors, copied)
+        aliases = self._find_aliases(tensors, copied, spaces)
         self._warn(given, copied)
         return Checked(list(inputs.values()), aliases, next((given[position] for position in tensors), None))
 
@@ -103,7 +104,9 @@ class ArgumentChecker:
                 raise Unusable(f"must be on {other.place}, as {name} is, but is on {view.place}")
         return view
 
-    def _find_aliases(self, tensors: Mapping[int, NDArray[Any]], copied: Mapping[int, str]) -> Aliases:
+    def _find_aliases(
+        self, tensors: Mapping[int, NDArray[Any]], copied: Mapping[int, str], spaces: Mapping[int, int | None]
+    ) -> Aliases:
         written = [position for position in tensors if position in self._plan.written]
         read = [position for position in tensors if position not in written]
         groups: dict[int, list[int]] = {}
@@ -111,7 +114,11 @@ class ArgumentChecker:
         for first, second in itertools.chain(
             itertools.combinations(written, 2), itertools.product(written, read)
         ):
-            if first in merged or not dense.overlap(tensors[first], tensors[second]):
+            if (
+                first in merged
+                or spaces[first] != spaces[second]
+                or not dense.overlap(tensors[first], tensors[second])
+            ):
                 continue
             writer, other = self._plan.params[first].name, self._plan.params[second].name
             if not dense.is_same_array(tensors[first], tensors[second]):

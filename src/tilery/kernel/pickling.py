@@ -46,6 +46,8 @@ def _is_usable(artifact: Artifact, origin: tuple[str, str], target: Target) -> b
     # An export needs no compiler, and an edit keeps its vector width, so neither gains from a rebuild.
     if artifact.cpu is not None and (artifact.is_exported or (artifact.edited_file and origin == _origin())):
         return origin[0] == host_system() and artifact.cpu.runs_here
+    if artifact.cpu is None and artifact.is_exported:
+        return True
     return origin == _origin() and (artifact.cpu is None or artifact.cpu == target.cpu)
 
 

@@ -1,4 +1,4 @@
-"""Wall-clock timing of a callable."""
+"""Timing of a callable, by the clock of the device that it works on."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from tilery.errors import ArgumentError
+from tilery.profiler.clocks import Clock, clock_for
 
 _SUMMARIES: dict[str, Callable[[list[float]], Any]] = {
     "min": min,
@@ -34,27 +35,27 @@ def do_bench(
 
     `fn` runs untimed for `warmup` ms and is then timed for `rep` ms, at least once each; a non-zero
     `_n_warmup` or `_n_repeat` fixes that count instead. With `quantiles` the result is a list, or a float
-    for one. `fast_flush`, `backend` and `device` are hints: no cache is flushed between calls.
+    for one. `fast_flush`, `backend` and `device` are hints. On CUDA and HIP each call is timed by events,
+    after the device's cache is flushed; elsewhere no cache is flushed.
     """
     if return_mode not in _SUMMARIES:
         raise ArgumentError(f"return_mode must be one of {', '.join(_SUMMARIES)}, but is {return_mode!r}")
     if quantiles is not None and not all(0 <= quantile <= 1 for quantile in quantiles):
         raise ArgumentError(f"quantiles must lie between 0 and 1, but are {quantiles!r}")
-    _time_calls(fn, warmup, _n_warmup)
-    times_ms = _time_calls(fn, rep, _n_repeat)
+    clock, first_ms = clock_for(fn)
+    if _n_warmup > 1 if _n_warmup > 0 else first_ms < warmup:
+        _time_calls(clock, fn, warmup - first_ms, _n_warmup - 1)
+    times_ms = _time_calls(clock, fn, rep, _n_repeat)
     if quantiles is None:
         return float(_SUMMARIES[return_mode](times_ms))
     values = np.quantile(times_ms, quantiles).tolist()
     return values[0] if len(values) == 1 else values
 
 
-def _time_calls(fn: Callable[[], object], budget_ms: float, count: int) -> list[float]:
+def _time_calls(clock: Clock, fn: Callable[[], object], budget_ms: float, count: int) -> list[float]:
     times_ms: list[float] = []
     deadline = perf_counter() + budget_ms / 1000
     while True:
-        start = perf_counter()
-        fn()
-        end = perf_counter()
-        times_ms.append((end - start) * 1000)
-        if len(times_ms) >= count if count > 0 else end >= deadline:
+        times_ms.append(clock(fn))
+        if len(times_ms) >= count if count > 0 else perf_counter() >= deadline:
             return times_ms

@@ -5,14 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
+from tilery.arrays.places import kind_of, moved_like
 from tilery.arrays.pytorch import is_tensor
 from tilery.errors import ArgumentError
 from tilery.ir.effects import memory_written
 from tilery.ir.nodes import Buffer, PrimFunc
 from tilery.profiler.bench import do_bench
 from tilery.profiler.compare import torch_assert_close
-from tilery.profiler.libraries import for_user, to_numpy
+from tilery.profiler.libraries import for_user, on_device, to_numpy
 from tilery.profiler.supply import TensorSupplyType, copy_of, make_arguments, shared_generator
+from tilery.targets import Target
 
 Function = Callable[..., Any]
 
@@ -25,6 +27,9 @@ class Profiled(Protocol):
 
     @property
     def out_idx(self) -> Sequence[int]: ...
+
+    @property
+    def target(self) -> Target: ...
 
     def __call__(self, *args: Any) -> Any: ...
 
@@ -50,7 +55,7 @@ class Profiler:
 
     def run_once(self, func: Function | None = None) -> Any:
         """Call the kernel, or `func`."""
-        return _call(func or self.func, self._generate())[0]
+        return _call(func or self.func, self._generate(), self.func.target)[0]
 
     def do_bench(
         self,
@@ -69,8 +74,10 @@ class Profiler:
         timed, arguments = func or self.func, input_tensors
         if arguments is None:
             arguments = self._generate(dynamic_symbolic_constraints)
-            if func is not None:
-                _, arguments = _call(func, arguments)
+            if func is None:
+                arguments = on_device(arguments, self.func.target)
+            else:
+                _, arguments = _call(func, arguments, self.func.target)
         return do_bench(
             lambda: timed(*arguments), warmup, rep, n_warmup, n_repeat, quantiles, return_mode=return_mode
         )
@@ -122,7 +129,7 @@ class Profiler:
 
     def _get_inputs(self) -> list[Any]:
         """Private in name only: TileLang's examples call it."""
-        return [for_user(argument) for argument in self._generate()]
+        return [for_user(argument, self.func.target) for argument in self._generate()]
 
     def _generate(self, sizes: Mapping[str, int] | None = None) -> list[Any]:
         func = self.func.prim_func
@@ -132,7 +139,7 @@ class Profiler:
         """Each gets its own copy of the inputs, in one library, since either may write to them."""
         if given is None:
             inputs = self._generate()
-            returned, arguments = _call(reference, inputs)
+            returned, arguments = _call(reference, inputs, self.func.target)
         else:
             inputs = [to_numpy(argument) for argument in given]
             arguments = _copies_like(inputs, given)
@@ -156,9 +163,9 @@ class Profiler:
         return [argument for param, argument in pairs if isinstance(param, Buffer) and param.data in written]
 
 
-def _call(function: Function, inputs: list[Any]) -> tuple[Any, list[Any]]:
+def _call(function: Function, inputs: list[Any], target: Target) -> tuple[Any, list[Any]]:
     """Call `function` on copies of `inputs` in a library that it takes. Gives its result and the copies."""
-    arguments = [for_user(copy_of(argument)) for argument in inputs]
+    arguments = [for_user(copy_of(argument), target) for argument in inputs]
     try:
         return function(*arguments), arguments
     except (AttributeError, TypeError) as refusal:
@@ -174,7 +181,10 @@ def _call(function: Function, inputs: list[Any]) -> tuple[Any, list[Any]]:
 
 def _copies_like(inputs: list[Any], models: Sequence[Any]) -> list[Any]:
     copies = map(copy_of, inputs)
-    return [for_user(copy) if is_tensor(model) else copy for copy, model in zip(copies, models, strict=True)]
+    return [
+        moved_like(copy, model) if kind_of(model) else for_user(copy) if is_tensor(model) else copy
+        for copy, model in zip(copies, models, strict=True)
+    ]
 
 
 def _listed(returned: Any) -> list[Any]:

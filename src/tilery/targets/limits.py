@@ -46,7 +46,7 @@ _warned: set[tuple[str, str]] = set()
 
 
 def resolve_limit(name: str, kind: str, options: Mapping[str, int | str]) -> int:
-    """The value in the spec, else the attached device's, else the architecture's, else a safe one, with a warning."""
+    """The spec's value, else the attached device's, the architecture's, or a safe one with a warning."""
     if name in options:
         return int(options[name])
     if (device := attached(kind)) is not None:

@@ -9,12 +9,13 @@ from collections.abc import Callable, Sequence
 from time import perf_counter
 from typing import Any, Literal, NamedTuple
 
-import numpy as np
-
-from tilery.arrays import dense
+from tilery.arrays import dense, places
 from tilery.autotuner.measuring import host_lock
 from tilery.autotuner.measuring.snapshot import Snapshot
 from tilery.errors import ArgumentError, TileryError
+from tilery.profiler.clocks import Clock, clock_for, host_clock
+from tilery.profiler.libraries import on_device
+from tilery.profiler.supply import copy_of
 
 Status = Literal["timed", "dropped", "failed", "refused"]
 
@@ -77,7 +78,7 @@ def run_trial(trial: Trial, inputs: Snapshot) -> tuple[Outcome, Results | None]:
             _alarm(0)
         plan = kernel.artifact.plan
         written = {slot: arguments[slot] for slot, at in enumerate(plan.inputs) if at in plan.written}
-        originals = [(array, array.copy()) for array in written.values()]
+        originals = {slot: copy_of(array) for slot, array in written.items()}
         with host_lock.timing():
             _alarm(budget.timeout_s)
             start = perf_counter()
@@ -86,12 +87,17 @@ def run_trial(trial: Trial, inputs: Snapshot) -> tuple[Outcome, Results | None]:
             results = None
             if trial.wants_results:
                 results = Results(returned, {slot: array.copy() for slot, array in written.items()})
+            timed = on_device(arguments, kernel.target)
+            pairs = [(timed[slot], original) for slot, original in originals.items()]
+            if any(ours is not given for ours, given in zip(timed, arguments, strict=True)):
+                # That call was mostly transfers, and the driver's own compiler.
+                first_ms = median_ms(kernel, timed, pairs, 0, 0, is_on_gpu=True)
             if first_ms > max(_HOPELESS_MS, _HOPELESS_FACTOR * trial.limit_ms):
                 return Outcome("dropped", first_ms), results
             _alarm(budget.timeout_s + (budget.warmup_ms + budget.rep_ms + 4 * _LEAST_CALLS * first_ms) / 1000)
             warmup_ms = budget.warmup_ms - first_ms
             return Outcome(
-                "timed", median_ms(kernel, arguments, originals, warmup_ms, budget.rep_ms)
+                "timed", median_ms(kernel, timed, pairs, warmup_ms, budget.rep_ms, kernel.target.is_gpu)
             ), results
     except Exception as error:
         return Outcome.of_error(error), None
@@ -105,17 +111,19 @@ def median_ms(
     originals: Sequence[tuple[Any, Any]],
     warmup_ms: float,
     rep_ms: float,
+    is_on_gpu: bool = False,
 ) -> float:
     """`originals` pairs each array that a call changes with the values that every call is to find there."""
 
     def time_call() -> float:
-        for array, original in originals:
-            np.copyto(array, original)
-        start = perf_counter()
-        function(*arguments)
-        return (perf_counter() - start) * 1000
+        _restore(originals)
+        return clock(lambda: function(*arguments))
 
     warm_at = perf_counter() + warmup_ms / 1000
+    clock: Clock = host_clock
+    if is_on_gpu:
+        _restore(originals)
+        clock = clock_for(lambda: function(*arguments))[0]
     while perf_counter() < warm_at:
         time_call()
     done_at = perf_counter() + rep_ms / 1000
@@ -123,6 +131,11 @@ def median_ms(
     while perf_counter() < done_at or (len(times_ms) < _LEAST_CALLS and times_ms[0] < _LONG_CALL_MS):
         times_ms.append(time_call())
     return statistics.median_low(times_ms)
+
+
+def _restore(originals: Sequence[tuple[Any, Any]]) -> None:
+    for array, original in originals:
+        places.restore(array, original)
 
 
 def _poisoned_array(*layout: Any) -> Any:

@@ -33,8 +33,10 @@ def load(path: str | os.PathLike[str]) -> Kernel:
     fields = manifest.read(folder)
     _check_version(folder, fields.get("version"))
     try:
-        cpu = CpuModel(**{**fields["cpu"], "features": frozenset(fields["cpu"]["features"])})
-        _check_machine(folder, fields["system"], cpu)
+        cpu = None  # A GPU is looked for at the first call.
+        if not Target(fields["target"]).is_gpu:
+            cpu = CpuModel(**{**fields["cpu"], "features": frozenset(fields["cpu"]["features"])})
+            _check_machine(folder, fields["system"], cpu)
     except (KeyError, TypeError):
         raise damaged(folder, f"{manifest.NAME} does not say which processor it needs") from None
     if fields.get("digest") != manifest.digest_of(fields):
@@ -80,7 +82,7 @@ def _read(folder: Path, name: str, digest: str) -> bytes:
     return data
 
 
-def _artifact(fields: Manifest, files: dict[str, bytes], cpu: CpuModel) -> Artifact:
+def _artifact(fields: Manifest, files: dict[str, bytes], cpu: CpuModel | None) -> Artifact:
     script, kernel_source, host_source = (
         files[fields[role]].decode(errors="surrogateescape")
         for role in ("program", "kernel_source", "host_source")
@@ -117,11 +119,11 @@ def _signature(stored: dict[str, Any]) -> Signature:
     return Signature(**{**fields, "operands": operands, "result": Operand(**fields["result"])})
 
 
-def _lowered(func: PrimFunc, options: CompileOptions, cpu: CpuModel) -> tuple[KernelDefinition, ...]:
+def _lowered(func: PrimFunc, options: CompileOptions, cpu: CpuModel | None) -> tuple[KernelDefinition, ...]:
     """Lowered IR is no stored format, so it is made again for whoever asks to see it."""
     from tilery.compiler.driver import lower
 
-    isa = [name for name, model in INSTRUCTION_SETS.items() if model.features == cpu.features][:1]
-    if isa and options.target.cpu != cpu:
+    isa = [name for name, model in INSTRUCTION_SETS.items() if cpu and model.features == cpu.features][:1]
+    if cpu and isa and options.target.cpu != cpu:
         options = replace(options, target=Target(f"cpu -isa={isa[0]} -vector_bytes={cpu.vector_bytes}"))
     return lower(func, options)[1]

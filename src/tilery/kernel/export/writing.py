@@ -16,7 +16,7 @@ from tilery.backends import Package
 from tilery.backends.plan_text import expression_text
 from tilery.compiler import backend_for
 from tilery.drivers.private_files import write_atomically
-from tilery.errors import ArgumentError, FormatError, TileryError
+from tilery.errors import ArgumentError, FormatError, TargetError, TileryError
 from tilery.kernel.export import manifest
 from tilery.kernel.kernel import Kernel
 from tilery.kernel.pickling import TUNED_ATTRIBUTES
@@ -42,6 +42,11 @@ def export_folder(kernel: Kernel, path: str | os.PathLike[str]) -> Path:
 
 def export_library(kernel: Kernel, path: str | os.PathLike[str]) -> None:
     file = _destination(path)
+    if kernel.target.is_gpu:
+        raise TargetError(
+            f"{kernel.name} is for the {kernel.target.kind} target, which makes no shared library",
+            hint="use kernel.export(folder) and tilery.load",
+        )
     library = backend_for(kernel.artifact.options).package(kernel.artifact).library
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
@@ -59,12 +64,11 @@ def _destination(path: object) -> Path:
 def _describe(kernel: Kernel, package: Package, files: Mapping[str, bytes]) -> manifest.Manifest:
     artifact = kernel.artifact
     options, cpu = artifact.options, artifact.cpu
-    assert cpu is not None
     return {
         "name": kernel.name,
         "target": str(options.target),
         "system": sys.platform,
-        "cpu": {**asdict(cpu), "features": sorted(cpu.features)},
+        "cpu": cpu and {**asdict(cpu), "features": sorted(cpu.features)},
         "library": package.library_name,
         "program": _PROGRAM,
         "kernel_source": package.kernel_file,

@@ -47,7 +47,7 @@ class GpuBackend:
         return {}
 
     def driver(self, place: Place | None) -> Driver:
-        """The driver for arrays at `place`, or for host arrays. Raises `TargetError` if there is no device."""
+        """For arrays at `place`, or for host arrays. Raises `TargetError` if there is no device."""
         raise NotImplementedError
 
     def symbol(self, definition: KernelDefinition) -> str:

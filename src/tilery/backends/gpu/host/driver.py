@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 import time
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, Protocol
@@ -19,7 +20,20 @@ Bytes = NDArray[np.uint8]
 class Call(NamedTuple):
     entry: Entry
     grid: Dim3  # in blocks
-    arguments: list[Any]  # for each of the entry's parameters, the driver's memory or a NumPy scalar
+    arguments: list[Any]  # for each of the entry's parameters, a memory, a NumPy scalar or a tensor map
+
+
+class TensorMapArgument(NamedTuple):
+    view: Any  # the `DeviceView` of the whole array
+    box: tuple[int, ...]
+    swizzle: int
+
+
+class _Activity(threading.local):
+    driver: Driver | None = None  # that of this thread's latest call, so that a timer knows where to wait
+
+
+activity = _Activity()
 
 
 class Module(Protocol):

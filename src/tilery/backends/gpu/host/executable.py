@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from tilery.abi.plan import Dispatch
 from tilery.backends import ForeignArrays, NewArray
 from tilery.backends.executor import Sizes, execute
 from tilery.backends.gpu.host import views
-from tilery.backends.gpu.host.driver import Call, Driver, Module
+from tilery.backends.gpu.host.driver import Call, Driver, Module, TensorMapArgument, activity
 from tilery.backends.gpu.host.limits import check_entry, check_grid
 from tilery.backends.gpu.host.program import Entry, Program
 from tilery.backends.gpu.host.signature import Parameter
@@ -26,6 +26,19 @@ from tilery.ir import Buffer, Expr, Node, Var, build
 from tilery.ir.traversal import rewrite, walk
 
 _MAX_INT32 = 2**31 - 1
+_MAX_TRACED_LAUNCHES = 16  # A trace keeps every scratch tensor alive.
+
+
+@dataclass(slots=True)
+class Trace:
+    """What a call did. It is repeatable if the layouts and scalars that it was given decided all of it."""
+
+    allocations: list[DeviceView] = field(default_factory=list)
+    launches: list[tuple[Call, dict[int, DeviceView]]] = field(
+        default_factory=list
+    )  # with its arrays by position
+    outputs: list[Any] = field(default_factory=list)
+    is_repeatable: bool = True
 
 
 class GpuExecutable:
@@ -67,22 +80,37 @@ class GpuExecutable:
                 self._modules[driver.device] = driver.load(self.program)
             return self._modules[driver.device]
 
-    def run(self, inputs: Sequence[Any], new_array: NewArray) -> list[Any]:
-        """Outputs are `DeviceView`s if the first array is one."""
+    def run(
+        self,
+        inputs: Sequence[Any],
+        new_array: NewArray,
+        trace: Trace | None = None,
+        *,
+        is_filled: bool = False,
+    ) -> list[Any]:
+        """Outputs are `DeviceView`s if the first array is one. `is_filled` uploads what `new_array` gives."""
+        trace = trace or Trace(is_repeatable=False)
         place = _place_of(inputs)
-        driver = self.find_driver(place)
+        driver = activity.driver = self.find_driver(place)
         given = dict(zip(self.plan.inputs, inputs, strict=True))
         tensors = {at: array for at, array in given.items() if isinstance(self.plan.params[at], Buffer)}
         stays = isinstance(next(iter(tensors.values()), None), DeviceView)
         streams = {each.place.stream() for each in tensors.values() if isinstance(each, DeviceView)}
         with driver, _after(streams, driver):
             self.reports = []
-            call = _Call(self, driver, place or DriverPlace(self.kind, driver), None if stays else new_array)
+            call = _Call(
+                self,
+                driver,
+                place or DriverPlace(self.kind, driver),
+                None if stays else new_array,
+                is_filled,
+                trace,
+            )
             moved = {
                 at: call.take(self.plan.params[at].name, array, self._is_used(at))
                 for at, array in tensors.items()
             }
-            outputs = execute(self.plan, list((given | moved).values()), call)
+            trace.outputs = outputs = execute(self.plan, list((given | moved).values()), call)
             for position in self.plan.written.intersection(tensors):
                 call.copy_back(moved[position], tensors[position])
             return outputs if stays else [call.to_host(output) for output in outputs]
@@ -140,8 +168,15 @@ class _Call:
     """The executor's `Device` for one call. With `new_array`, the outputs end on the host."""
 
     def __init__(
-        self, executable: GpuExecutable, driver: Driver, place: Place, new_array: NewArray | None
+        self,
+        executable: GpuExecutable,
+        driver: Driver,
+        place: Place,
+        new_array: NewArray | None,
+        is_filled: bool,
+        trace: Trace,
     ) -> None:
+        self._is_filled, self._trace = is_filled, trace
         self._executable, self._program = executable, executable.program
         self._driver, self._place, self._new_array = driver, place, new_array
         self._module = executable.module(driver)
@@ -195,15 +230,22 @@ class _Call:
             view = views.in_place(self._place, array)
         else:
             try:
-                view = self._place.new(self._driver, shape, dtype, strides)
+                if array is not None and self._is_filled:
+                    view = views.upload(self._place, self._driver, array)
+                else:
+                    view = self._place.new(self._driver, shape, dtype, strides)
             except (MemoryError, ValueError) as error:
-                message = f"there is not enough memory for the {'output' if is_output else 'scratch tensor'} {buffer.name}"
+                role = "output" if is_output else "scratch tensor"
+                message = f"there is not enough memory for the {role} {buffer.name}"
                 raise KernelError(f"{message}: {error}", kind="out_of_memory", span=buffer.span) from None
         self._check_reach(buffer.name, view)
+        if self._trace.is_repeatable:
+            self._trace.allocations.append(view)
         # The copy holds on to the library's array, which owns the memory.
         return view if array is None else replace(view, owner=array, keeps=view)
 
     def read(self, array: DeviceView, buffer: Buffer, offset: int) -> NDArray[Any]:
+        self._trace.is_repeatable = False
         size = buffer.dtype.bytes
         data = self._driver.download(array.memory, array.origin * array.itemsize + offset * size, size)
         return data.view(buffer.dtype.numpy).reshape(())
@@ -218,9 +260,18 @@ class _Call:
             for parameter, value in zip(entry.parameters, arguments, strict=True)
         ]
         call = Call(entry, (x, y, z), values)
+        self._note(call, arguments)
         report = self._launch_reporting(call) if entry.reports else self._module.launch(self._driver, call)
         if report is not None:
             self._executable.reports.append(report)
+
+    def _note(self, call: Call, arguments: list[Any]) -> None:
+        trace, entry = self._trace, call.entry
+        if entry.reports or entry.definition.tensor_maps or len(trace.launches) >= _MAX_TRACED_LAUNCHES:
+            trace.is_repeatable = False
+        if trace.is_repeatable:
+            arrays = {at: arguments[at] for at, each in enumerate(entry.parameters) if each.kind == "buffer"}
+            trace.launches.append((call, arrays))
 
     def _launch_reporting(self, call: Call) -> object:
         """A kernel that prints or faults through a buffer has to be waited for."""
@@ -241,6 +292,8 @@ class _Call:
                 return self._driver.moved(value.memory, value.origin * value.itemsize)
             case "buffer":
                 return value.memory
+            case "tensor_map":
+                return TensorMapArgument(value, parameter.box, parameter.swizzle)
             case "extra":
                 return None
             case "origin":

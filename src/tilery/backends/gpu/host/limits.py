@@ -56,7 +56,8 @@ def check_grid(entry: Entry, grid: Dim3, driver: Driver, span: Span | None) -> N
             )
         if blocks % cluster:
             raise TargetError(
-                f"{entry.definition.options.kernel_name} has the grid {grid}, which is not whole clusters of {clusters}",
+                f"{entry.definition.options.kernel_name} has the grid {grid}, "
+                f"which is not whole clusters of {clusters}",
                 hint="round the grid up to a multiple of the cluster",
                 span=span,
             )

@@ -100,6 +100,7 @@ def _entry(fields: dict[str, Any]) -> Entry:
         options=KernelOptions(**{**stored["options"], "cluster_dim": cluster and tuple(cluster)}),
     )
     parameters = tuple(
-        Parameter(kind, name, DType(dtype), *rest) for kind, name, dtype, *rest in fields["parameters"]
+        Parameter(kind, name, DType(dtype), position, axis, tuple(box), swizzle)
+        for kind, name, dtype, position, axis, box, swizzle in fields["parameters"]
     )
     return Entry(**{**fields, "definition": definition, "parameters": parameters})

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from tilery import dtypes
 from tilery.abi import KernelDefinition
 from tilery.dtypes import DType
-from tilery.ir import Buffer, Var, build
+from tilery.ir import AddressOf, Buffer, Call, PrimFunc, Var, build
+from tilery.ir.traversal import walk
 
 Kind = Literal["buffer", "extra", "tensor_map", "origin", "shape", "strides", "scalar"]
 
@@ -20,11 +21,27 @@ class Parameter(NamedTuple):
     dtype: DType  # of the value; for memory, of its elements
     position: int  # among the launch's buffers; for a scalar, among its scalars
     axis: int = 0
+    box: tuple[int, ...] = ()  # of a tensor map, outermost axis first
+    swizzle: int = 0  # of a tensor map, in bytes
 
 
-def parameters(
-    definition: KernelDefinition, *, origins: bool = False
-) -> list[tuple[Parameter, Buffer | Var]]:
+def tensor_maps(func: PrimFunc) -> list[tuple[Parameter, Call]]:
+    """One for each distinct `tensor_map(address of a parameter's first element, swizzle, *box)` in `func`."""
+    buffers = [param for param in func.params if isinstance(param, Buffer)]
+    found = []
+    for call in dict.fromkeys(
+        node for node in walk(func) if isinstance(node, Call) and node.op == "tensor_map"
+    ):
+        address = call.args[0]
+        assert isinstance(address, AddressOf)
+        position = [buffer.data for buffer in buffers].index(address.buffer.data)
+        swizzle, *box = build.static_ints(call.args[1:])
+        name, dtype = f"{buffers[position].name}_map", buffers[position].dtype
+        found.append((Parameter("tensor_map", name, dtype, position, 0, tuple(box), swizzle), call))
+    return found
+
+
+def parameters(definition: KernelDefinition, *, origins: bool = False) -> list[tuple[Parameter, Any]]:
     """Each parameter, with what it stands for in the body. All but memory are passed by value.
 
     Some APIs pass only whole buffers. With `origins`, an array whose strides may be negative comes with the
@@ -32,10 +49,11 @@ def parameters(
     """
     buffers = [param for param in definition.body.params if isinstance(param, Buffer)]
     scalars = [param for param in definition.body.params if isinstance(param, Var)]
-    found: list[tuple[Parameter, Buffer | Var]] = []
+    found: list[tuple[Parameter, Any]] = []
     for position, buffer in enumerate(buffers):
         kind: Kind = "extra" if buffer.name == _REPORTS and buffer is buffers[-1] else "buffer"
         found.append((Parameter(kind, buffer.name, buffer.dtype, position), buffer))
+    found += tensor_maps(definition.body) if definition.tensor_maps else ()
     found += [
         (Parameter("origin", f"{buffer.name}_origin", dtypes.int32, position), buffer)
         for position, buffer in enumerate(buffers)

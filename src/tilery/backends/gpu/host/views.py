@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -15,8 +14,7 @@ from tilery.backends.gpu.host.driver import Driver
 Sizes = tuple[int, ...]
 
 _ALIGNMENT_BYTES = 16
-# Stand for the addresses of memories that have none, so that two of them never seem to overlap.
-_made_up_addresses = itertools.cycle(range(1 << 60, 1 << 61, 1 << 40))
+HIDDEN_ADDRESS = 1 << 40  # stands for the start of a memory whose address the API hides
 
 
 class Place:
@@ -69,6 +67,7 @@ class DeviceView:
     owner: Any = None  # the library's array, if it is a library's
     writeable: bool = True
     origin: int = 0  # how many elements of `memory` lie before the first
+    space: int | None = None  # tells memories with hidden addresses apart
     keeps: object = None  # whatever else must live as long as the memory is in use
 
     @property
@@ -126,24 +125,33 @@ def allocate(
     memory = driver.allocate(max(size, 1))
     if driver.works_in_place:
         return in_place(place, np.ndarray(shape, dtype, memory, lead, steps))
-    address = driver.address(memory) or next(_made_up_addresses)
-    return DeviceView(place, memory, address + lead, shape, steps, dtype, origin=lead // dtype.itemsize)
+    address, space = driver.address(memory), None
+    if address is None:
+        address, space = HIDDEN_ADDRESS, id(memory)
+    return DeviceView(
+        place, memory, address + lead, shape, steps, dtype, origin=lead // dtype.itemsize, space=space
+    )
 
 
 def upload(place: Place, driver: Driver, array: NDArray[Any]) -> DeviceView:
     """A copy with the same strides."""
     strides = None if array.flags.c_contiguous else tuple(step // array.itemsize for step in array.strides)
     view = place.new(driver, array.shape, array.dtype, strides)
+    write(driver, view, array)
+    return view
+
+
+def write(driver: Driver, view: DeviceView, array: NDArray[Any]) -> None:
+    """Fill an array that was allocated with the strides of `array`, and shares its memory with no other."""
     if driver.works_in_place:
         view.memory[...] = array
-    elif strides is not None:
+    elif not array.flags.c_contiguous:
         lead = view.origin * view.itemsize
         data = np.zeros(lead + span_of(view)[1], np.uint8)
         np.ndarray(view.shape, view.dtype, data, lead, view.strides)[...] = array
         driver.upload(view.memory, data)
     elif array.size:
         driver.upload(view.memory, array.reshape(-1).view(np.uint8))
-    return view
 
 
 def download(driver: Driver, view: DeviceView) -> NDArray[Any]:
