@@ -1,4 +1,4 @@
-"""NVIDIA's driver API, through cuda-bindings. Work happens in each device's primary context, as PyTorch's does."""
+"""NVIDIA's driver API, through cuda-bindings. Work happens in primary contexts, as PyTorch's does."""
 
 from __future__ import annotations
 

@@ -57,7 +57,7 @@ def parameters(definition: KernelDefinition, *, origins: bool = False) -> list[t
     found += [
         (Parameter("origin", f"{buffer.name}_origin", dtypes.int32, position), buffer)
         for position, buffer in enumerate(buffers)
-        if origins and _may_step_back(buffer)
+        if origins and may_step_back(buffer)
     ]
     sizes: dict[Var, Parameter] = {}
     for position, buffer in enumerate(buffers):
@@ -75,5 +75,5 @@ def parameters(definition: KernelDefinition, *, origins: bool = False) -> list[t
     return found
 
 
-def _may_step_back(buffer: Buffer) -> bool:
+def may_step_back(buffer: Buffer) -> bool:
     return any(stride is None or stride < 0 for stride in map(build.as_int, buffer.strides or ()))
