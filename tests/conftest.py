@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import shutil
 import tempfile
 import zlib
@@ -14,6 +15,7 @@ import tilery
 from support import refusals
 from support.toolchains import require_module
 from tilery.compiler import compile_cached
+from tilery.drivers.devices import devices
 from tilery.passes import runner
 
 DEFAULT_TARGETS = "interpreter,cpu"
@@ -43,6 +45,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: runs on a CUDA device, and skips where there is none")
     runner.verify_by_default = True
     cache = tempfile.mkdtemp(prefix="tilery-tests-")
     environment = pytest.MonkeyPatch()
@@ -57,7 +60,15 @@ def pytest_configure(config):
 def pytest_generate_tests(metafunc):
     if "target" in metafunc.fixturenames and not _parametrizes_target(metafunc):
         specs = [spec.strip() for spec in metafunc.config.getoption("targets").split(",")]
+        if _runs_on_device(metafunc):
+            specs.append(pytest.param("cuda", marks=pytest.mark.gpu, id="cuda-device"))
         metafunc.parametrize("target", specs, indirect=True)
+
+
+def _runs_on_device(metafunc):
+    """`-m gpu` adds an attached CUDA device as a target of the shared suite and the examples."""
+    is_shared = metafunc.definition.path.parent.name in ("suite", "examples")
+    return is_shared and re.search(r"(?<!not )\bgpu\b", metafunc.config.getoption("markexpr"))
 
 
 def _parametrizes_target(metafunc):
@@ -113,6 +124,10 @@ def target(request):
 
 
 def _able_to_run(target):
+    if target.kind == "cuda" and not devices("cuda"):
+        pytest.skip("needs a CUDA device")
+    if target.kind == "cuda-sim":
+        require_module("cuda")
     if target.kind != "cpu" or target.cpu.runs_here:
         return contextlib.nullcontext()
     if target.cpu.arch != "aarch64":
@@ -120,6 +135,13 @@ def _able_to_run(target):
     from support.neon import emulating
 
     return emulating()
+
+
+@pytest.fixture
+def survives_faults(target):
+    """For a test whose kernel fails a check."""
+    if tilery.Target(target).kind == "cuda":
+        pytest.skip("a failed check on a CUDA device ends the context of the whole process")
 
 
 @pytest.fixture

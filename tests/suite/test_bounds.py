@@ -100,7 +100,7 @@ def test_a_provable_access_outside_a_tile_does_not_compile():
 
 
 @pytest.mark.parametrize("access", ["load", "store", "copy"])
-def test_any_other_access_outside_a_tile_is_reported_when_it_happens(access):
+def test_any_other_access_outside_a_tile_is_reported_when_it_happens(access, survives_faults):
     @tilery.jit
     def wander(A: T.Tensor(8, T.float32), place: T.int32):
         with T.Kernel(1, threads=1):

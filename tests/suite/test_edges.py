@@ -85,7 +85,7 @@ def test_floats_saturate_on_the_way_to_integers(target, source, result):
     assert tilery.compile(main, out_idx=[1])(a).tolist() == expected
 
 
-def test_an_index_outside_a_tile_is_reported_only_where_it_is_used(target):
+def test_an_index_outside_a_tile_is_reported_only_where_it_is_used(survives_faults):
     @T.prim_func
     def main(P: T.Tensor((32,), "int32"), B: T.Tensor((32,))):
         with T.Kernel(1):

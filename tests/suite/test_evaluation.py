@@ -220,7 +220,7 @@ def test_names_that_mean_something_in_c_or_cuda_are_just_names():
     assert main(a, a[::-1].copy(), 0.0).tolist() == [4, 3, 3, 4]
 
 
-def test_a_run_time_assertion_reports_its_line_and_leaves_the_kernel_usable():
+def test_a_run_time_assertion_reports_its_line_and_leaves_the_kernel_usable(survives_faults):
     @tilery.jit
     def checked(A: T.Tensor(8, T.int32)):
         with T.Kernel(8, threads=1) as b:

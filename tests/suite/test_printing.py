@@ -120,7 +120,7 @@ def test_a_long_loop_prints_each_iteration(printed):
     assert printed(show, np.zeros(100, np.float32)) == [f"[block 0, i={i}] here" for i in range(128)]
 
 
-def test_messages_stay_text(printed):
+def test_messages_stay_text(printed, survives_faults):
     message = '%n %s "quoted" \\ ??/ */ é\nnext\0'
 
     @T.prim_func

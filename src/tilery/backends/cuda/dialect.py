@@ -108,6 +108,7 @@ _LATER_TEMPLATES = {
 }
 
 # A kernel cannot have the name of a built-in function, a type or a macro, nor one that PTX keeps.
+# One called A7 crashes the assembler.
 _BUILT_IN_MATHS = """
     acosh asinh atanh cbrt cospi cyl_bessel_i0 cyl_bessel_i1 erfc erfcinv erfcx erfinv expm1 fdim fdivide fma
     frexp hypot ilogb j0 j1 jn ldexp lgamma llrint llround logb lrint lround modf nan nearbyint nextafter norm
@@ -116,7 +117,8 @@ _BUILT_IN_MATHS = """
 """
 _BUILT_IN_OTHERS = """
     abs labs llabs llmax llmin ullmax ullmin umax umin signbit clock clock64 free malloc memcpy memset vprintf
-    dim3 blockDim gridDim warpSize va_list va_start va_end va_arg va_copy WARP_SZ function_name inlined_at
+    dim3 blockDim gridDim warpSize A7 va_list va_start va_end va_arg va_copy
+    WARP_SZ function_name inlined_at
 """
 _RESERVED = frozenset(
     [

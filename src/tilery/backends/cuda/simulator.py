@@ -2,11 +2,18 @@
 
 from __future__ import annotations
 
+import re
+from typing import Any
+
+import numpy as np
+
 from tilery import ptxsim
 from tilery.backends.cuda.source_map import SourceMap
 from tilery.backends.gpu.host.driver import Call, Driver, HostDriver, Module
 from tilery.backends.gpu.host.program import Program
 from tilery.drivers.devices import DeviceLimits
+
+_BYTE_ATOMIC = re.compile(r"\btl_atomic_\w+_(u?int8|bool|float8_\w+)\(")
 
 
 class SimulatorDriver(HostDriver):
@@ -26,25 +33,32 @@ class SimulatorDriver(HostDriver):
 
     def load(self, program: Program) -> Module:
         assert self._source_map is not None
-        return _Module(program.parts["ptx"].decode(), self._source_map)
+        return _Module(program, self._source_map)
 
 
 class _Module:
-    def __init__(self, ptx: str, source_map: SourceMap) -> None:
-        self._ptx, self._source_map = ptx, source_map
+    def __init__(self, program: Program, source_map: SourceMap) -> None:
+        self._ptx, self._source_map = program.parts["ptx"].decode(), source_map
+        self._swaps_words = bool(_BYTE_ATOMIC.search(program.source))
 
     def launch(self, driver: Driver, call: Call) -> ptxsim.Report:
         entry = call.entry
+        arguments = [_in_whole_words(each) if self._swaps_words else each for each in call.arguments]
         try:
             report = ptxsim.run(
-                self._ptx,
-                entry.symbol,
-                call.grid,
-                entry.block,
-                call.arguments,
-                entry.shared_bytes,
-                entry.cluster,
+                self._ptx, entry.symbol, call.grid, entry.block, arguments, entry.shared_bytes, entry.cluster
             )
         except ptxsim.SimulationError as error:
             raise self._source_map.finding(error, entry) from None
+        finally:
+            for given, padded in zip(call.arguments, arguments, strict=True):
+                if padded is not given:
+                    given.reshape(-1)[:] = padded[: given.size]
         return self._source_map.report(report)
+
+
+def _in_whole_words(argument: Any) -> Any:
+    """An atomic on a byte swaps the word around it, which a device's allocation always holds."""
+    if not isinstance(argument, np.ndarray) or argument.itemsize > 1 or not argument.flags.carray:
+        return argument
+    return np.concatenate([argument.ravel(), np.zeros(-argument.size % 4, argument.dtype)])

@@ -8,7 +8,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from tilery.abi import KernelDefinition
-from tilery.backends.cfamily.text import comment, identifier
+from tilery.backends.cfamily.text import comment
 from tilery.backends.gpu.dialect import Dialect
 from tilery.backends.gpu.expressions import GpuExpressions, names_in
 from tilery.backends.gpu.groups import launch_of
@@ -47,8 +47,9 @@ class Listing(NamedTuple):
 
 
 def symbol_in(dialect: Dialect, definition: KernelDefinition) -> str:
-    name = identifier(definition.options.kernel_name)
-    return name if names_in(dialect).take(name) == name else names_in(dialect).take(f"{name}_kernel")
+    name = definition.options.kernel_name
+    is_free = names_in(dialect).take(name) == name
+    return name if is_free else names_in(dialect).take(f"{name}_kernel")
 
 
 class GpuPrinter(GpuExpressions):
