@@ -7,7 +7,6 @@ from dataclasses import replace
 from typing import Any
 
 from tilery.arith import Analyzer, is_owned_by
-from tilery.backends.cpu.strides import stride
 from tilery.ir import (
     Allocate,
     Bind,
@@ -29,6 +28,7 @@ from tilery.ir import (
 from tilery.ir.effects import Access, accesses, commute
 from tilery.ir.traversal import defined_vars, free_vars, rewrite, substitute, walk
 from tilery.passes.scoped import ScopedRewriter, inside, throughout
+from tilery.passes.strides import stride
 
 # Beside rows at least this long, work on one value for each row need not be vectorised.
 _LONG_ROW = 256

@@ -13,13 +13,13 @@ from typing import Any, NamedTuple
 
 from tilery.arith import Analyzer
 from tilery.backends.cpu import vectors
-from tilery.backends.cpu.strides import stride
 from tilery.backends.cpu.vectorize.cost import cost, trip_count
 from tilery.backends.cpu.vectorize.expressions import SMALL_STRIDES
 from tilery.ir import Body, Buffer, Expr, For, If, Node, PrimFunc, Scope, Stmt, Var, build
 from tilery.ir.effects import Access, accesses, memory_read
 from tilery.ir.traversal import defined_vars, free_vars, substitute, walk
 from tilery.passes.scoped import ScopedRewriter, throughout
+from tilery.passes.strides import stride
 
 # About what memory delivers in the time that one request takes.
 _DISTANCE_BYTES = 4096

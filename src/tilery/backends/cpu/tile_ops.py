@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any
 
 from tilery.arith import Analyzer
-from tilery.backends.cpu.strides import cheapest_last
 from tilery.ir import (
     Body,
     Copy,
@@ -20,6 +19,7 @@ from tilery.ir import (
 )
 from tilery.ir.effects import accesses
 from tilery.passes.scoped import ScopedRewriter, inside
+from tilery.passes.strides import cheapest_last
 from tilery.passes.tile_loops import ElementOp, as_loops, serial_nest
 
 

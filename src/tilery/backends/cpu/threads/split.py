@@ -8,7 +8,6 @@ from typing import Any
 
 from tilery import dtypes
 from tilery.arith import Analyzer
-from tilery.backends.cpu.strides import cheapest_last, stride
 from tilery.backends.cpu.threads.conflicts import threads_interfere
 from tilery.backends.cpu.threads.storage import place_per_thread, privatize
 from tilery.errors import CompileError
@@ -45,6 +44,7 @@ from tilery.ir.traversal import fresh_copy, map_children, rewrite, walk
 from tilery.passes.remarks import remark
 from tilery.passes.scoped import analyzer_for, inside, throughout
 from tilery.passes.simplify import escaping_jumps, simplify_body
+from tilery.passes.strides import cheapest_last, stride
 from tilery.passes.tile_loops import ElementOp, as_loops, serial_nest
 from tilery.passes.variance import Variance, is_per_thread
 

@@ -11,11 +11,11 @@ from dataclasses import replace
 from tilery import dtypes
 from tilery.arith import Analyzer, Linear
 from tilery.backends.cpu import vectors
-from tilery.backends.cpu.strides import exact_strides
 from tilery.dtypes import int32, int64
 from tilery.ir import Buffer, BufferLoad, Call, Cast, Const, Expr, Node, Select, Var, build
 from tilery.ir.traversal import Tree, children, free_vars, rewrite, walk
 from tilery.passes.guard_accesses import unproved_bounds
+from tilery.passes.strides import exact_strides
 
 _COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 # Loads this many elements apart are cheaper by shuffles than one at a time.

@@ -8,7 +8,6 @@ from functools import partial, reduce
 from typing import Any
 
 from tilery.arith import Analyzer
-from tilery.backends.cpu.strides import stride
 from tilery.backends.cpu.vectorize.cost import cost, trip_count
 from tilery.backends.cpu.vectorize.dependences import Reduction, find_reductions
 from tilery.backends.cpu.vectorize.expressions import SMALL_STRIDES, NotVectorizable
@@ -37,6 +36,7 @@ from tilery.ir.effects import accesses
 from tilery.ir.traversal import fresh_copy, rewrite, substitute, walk
 from tilery.passes.scoped import ScopedRewriter, is_trusted
 from tilery.passes.simplify import escaping_jumps, simplify_body
+from tilery.passes.strides import stride
 from tilery.targets.cpu import CpuModel
 
 _ZERO = build.index(0)

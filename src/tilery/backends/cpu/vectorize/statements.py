@@ -7,7 +7,6 @@ from dataclasses import replace
 
 from tilery.arith import Analyzer
 from tilery.backends.cpu import vectors
-from tilery.backends.cpu.strides import stride
 from tilery.backends.cpu.vectorize.cost import trip_count
 from tilery.backends.cpu.vectorize.dependences import Reduction
 from tilery.backends.cpu.vectorize.expressions import (
@@ -39,6 +38,7 @@ from tilery.ir import (
 from tilery.ir.effects import accesses
 from tilery.ir.traversal import fresh_copy, substitute
 from tilery.passes.simplify import simplify_body
+from tilery.passes.strides import stride
 
 
 class VectorStatements(VectorExpressions):

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from tilery.arith import Analyzer
 from tilery.backends.cpu import vectors
-from tilery.backends.cpu.strides import stride
 from tilery.backends.cpu.vectorize.expressions import VectorExpressions
 from tilery.ir import Bind, Body, BufferStore, Expr, For, Stmt, Var, build
 from tilery.ir.effects import accesses
 from tilery.ir.traversal import substitute
+from tilery.passes.strides import stride
 from tilery.targets.cpu import CpuModel
 
 _ZERO = build.index(0)
