@@ -54,6 +54,8 @@ class Executable(Protocol):
 class Backend(Protocol):
     """Made afresh from a `CompileOptions` for each use."""
 
+    source_suffix: str  # of a file that holds its device source
+
     def __init__(self, options: CompileOptions) -> None: ...
 
     def toolchain(self) -> object:

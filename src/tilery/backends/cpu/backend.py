@@ -22,6 +22,8 @@ from tilery.targets import CpuModel
 
 
 class CpuBackend:
+    source_suffix = ".c"
+
     def __init__(self, options: CompileOptions) -> None:
         self._options = options
         self._cpu = options.target.cpu

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+from typing import Any
 
 from tilery.abi import KernelDefinition
 from tilery.backends.cfamily.printer import PREFIX, Code
@@ -17,7 +18,7 @@ from tilery.backends.gpu.model import GpuModel
 from tilery.backends.gpu.printer import GpuPrinter
 from tilery.backends.gpu.shared_memory import ARENA_ALIGNMENT
 from tilery.errors import CompileError
-from tilery.ir import Allocate, Assert, Buffer, Call, Expr, For, LoopKind, Scope, Stmt, Var, build
+from tilery.ir import Allocate, Assert, Call, Expr, For, LoopKind, Scope, Stmt, build
 from tilery.ir.ptx import INSTRUCTIONS, Operand
 
 
@@ -29,6 +30,7 @@ class CudaPrinter(GpuPrinter):
     def __init__(self, arch: str, model: GpuModel) -> None:
         super().__init__(cuda_dialect(capability_of(arch)), model)
         self._arch = arch
+        self._tensor_maps: dict[Expr, str] = {}
 
     def header(self, definition: KernelDefinition, symbol: str) -> str:
         cluster = definition.options.cluster_dim or launch_of(definition.body).cluster
@@ -37,10 +39,10 @@ class CudaPrinter(GpuPrinter):
             attributes += f" __cluster_dims__{cluster}"
         return f'extern "C" __global__ void {attributes} {symbol}'
 
-    def parameter(self, definition: KernelDefinition, parameter: Parameter, node: Buffer | Var) -> str:
+    def parameter(self, definition: KernelDefinition, parameter: Parameter, node: Any) -> str:
         if parameter.kind != "tensor_map":
             return super().parameter(definition, parameter, node)
-        name = self.declare(node.data if isinstance(node, Buffer) else node)
+        name = self._tensor_maps[node] = self.names.take(parameter.name)
         return f"const __grid_constant__ {self.helpers.named_type('tl_tensor_map')} {name}"
 
     def allocate(self, node: Allocate) -> None:
@@ -66,7 +68,16 @@ class CudaPrinter(GpuPrinter):
         file, line = self.span or ("", 0)
         return f"{string_literal(message)}, {string_literal(file)}, {line}"
 
+    def address(self, node: Expr) -> Code:
+        return (
+            Code(f"&{self._tensor_maps[node]}", PREFIX)
+            if node in self._tensor_maps
+            else super().address(node)
+        )
+
     def intrinsic(self, node: Call) -> Code:
+        if node in self._tensor_maps:
+            return self.converted(self.address(node), node.dtype)
         if node.op in INSTRUCTIONS:
             return self._instruction(node)
         if node.op == "check_index":

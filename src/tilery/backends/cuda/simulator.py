@@ -9,7 +9,7 @@ import numpy as np
 
 from tilery import ptxsim
 from tilery.backends.cuda.source_map import SourceMap
-from tilery.backends.gpu.host.driver import Call, Driver, HostDriver, Module
+from tilery.backends.gpu.host.driver import Call, Driver, HostDriver, Module, TensorMapArgument
 from tilery.backends.gpu.host.program import Program
 from tilery.drivers.devices import DeviceLimits
 
@@ -43,7 +43,7 @@ class _Module:
 
     def launch(self, driver: Driver, call: Call) -> ptxsim.Report:
         entry = call.entry
-        arguments = [_in_whole_words(each) if self._swaps_words else each for each in call.arguments]
+        arguments = [self._argument(each) for each in call.arguments]
         try:
             report = ptxsim.run(
                 self._ptx, entry.symbol, call.grid, entry.block, arguments, entry.shared_bytes, entry.cluster
@@ -52,9 +52,14 @@ class _Module:
             raise self._source_map.finding(error, entry) from None
         finally:
             for given, padded in zip(call.arguments, arguments, strict=True):
-                if padded is not given:
+                if padded is not given and isinstance(given, np.ndarray):
                     given.reshape(-1)[:] = padded[: given.size]
         return self._source_map.report(report)
+
+    def _argument(self, given: Any) -> Any:
+        if isinstance(given, TensorMapArgument):
+            return ptxsim.TensorMap(given.view.memory, given.box, given.swizzle)
+        return _in_whole_words(given) if self._swaps_words else given
 
 
 def _in_whole_words(argument: Any) -> Any:

@@ -21,6 +21,8 @@ from tilery.passes.runner import Pass
 
 
 class InterpreterBackend:
+    source_suffix = ".py"
+
     def __init__(self, options: CompileOptions) -> None:
         pass
 

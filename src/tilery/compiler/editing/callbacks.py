@@ -31,7 +31,7 @@ def register_callback(kind: str, callback: Callback | None, *, override: bool = 
 
 
 def post_processed(source: str, target: Target) -> str:
-    callback = _callbacks.get(target.kind)
+    callback = _callbacks.get(target.kind.removesuffix("-sim"))
     result = source if callback is None else callback(source, target)
     if not isinstance(result, str):
         raise CompileError(

@@ -14,6 +14,7 @@ from pathlib import Path
 
 from tilery.abi import Artifact
 from tilery.backends.cfamily.text import identifier
+from tilery.backends.registry import backend_for
 from tilery.cache import program_digest, write_atomically
 from tilery.cache.identity import digest_of
 from tilery.compiler.editing.edits import Edit, read_edit
@@ -21,7 +22,6 @@ from tilery.errors import FormatError, TileryWarning
 from tilery.ir import PrimFunc
 from tilery.passes.runner import watching_passes
 
-_SUFFIXES = {"cpu": ".c", "interpreter": ".py"}
 _RECORD = "source.sha256"
 _STAGE_NAME = re.compile(r"\d{2,}_\w+\.py")
 _ORDINARY_MODE = 0o666
@@ -78,7 +78,7 @@ def _file_name(artifact: Artifact) -> str:
     )
     name = options.settings.kernel_name or artifact.func.name
     stem = name if re.fullmatch(r"\w+", name, re.ASCII) else identifier(name)
-    return f"{stem[:80]}-{digest[:12]}{_SUFFIXES[options.target.kind]}"
+    return f"{stem[:80]}-{digest[:12]}{backend_for(options).source_suffix}"
 
 
 def _is_edited(path: Path, source: str) -> bool:
