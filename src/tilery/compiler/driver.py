@@ -24,6 +24,7 @@ from tilery.errors import CompileError
 from tilery.ir import Buffer, Const, Launch, PrimFunc, Var
 from tilery.ir.verifier import verify
 from tilery.passes.check_tile_bounds import check_tile_bounds
+from tilery.passes.erase_tfloat32 import erase_tfloat32
 from tilery.passes.label_prints import label_prints
 from tilery.passes.merge_aliases import merge_aliases
 from tilery.passes.remarks import collect_remarks
@@ -31,6 +32,7 @@ from tilery.passes.runner import VERIFY_PASSES, Pass, run_passes
 from tilery.passes.widen_indices import widen_indices
 
 SHARED_PIPELINE: list[Pass] = [
+    erase_tfloat32,
     label_prints,
     widen_indices,
     check_tile_bounds,  # Its proofs rely on exact index arithmetic.
