@@ -6,6 +6,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from tilery.backends.cuda.legalize import select_instructions
+from tilery.backends.cuda.tiles.fences import commit_products, fence_proxies, pin_accumulators
+from tilery.backends.cuda.tiles.pipelining import pipeline_copies
+from tilery.backends.cuda.tiles.swizzle import undescribable_memory
+from tilery.backends.cuda.tiles.swizzling import swizzle_tiles
+from tilery.backends.cuda.tiles.tensor_cores import TensorCores
 from tilery.backends.gpu import pipeline as shared
 from tilery.backends.gpu.legalize import legalize_scalars, refuse_vector_types, wrap_data_arithmetic
 from tilery.backends.gpu.model import GpuModel
@@ -15,9 +20,26 @@ from tilery.passes.runner import Pass
 
 
 def pipeline(launch: PrimFunc, model: GpuModel, arch: str, pass_configs: Mapping[str, Any]) -> list[Pass]:
+    generation = int(arch.removeprefix("sm_").rstrip("af"))
+    tensor_cores = TensorCores(
+        allows_tf32=bool(pass_configs.get("tl.enable_fast_math")),
+        has_wgmma=arch == "sm_90a" and not pass_configs.get("tl.disable_wgmma"),
+        has_stmatrix=generation >= 90,
+        undescribable=undescribable_memory(launch),
+    )
     return [
         shared.bound(refuse_vector_types, model=model),
-        *shared.pipeline(launch, model, pass_configs, ordered_passes=[wrap_data_arithmetic]),
+        *shared.pipeline(
+            launch,
+            model,
+            pass_configs,
+            tile_passes=[shared.bound(pipeline_copies, model=model), commit_products]
+            if generation >= 80
+            else [],
+            matrix_unit=tensor_cores if generation >= 80 else None,
+            thread_passes=[swizzle_tiles, pin_accumulators],
+            ordered_passes=[fence_proxies, wrap_data_arithmetic],
+        ),
         record_prints,
         legalize_scalars,
         select_instructions,
