@@ -80,6 +80,13 @@ INTRINSICS: dict[str, Intrinsic] = {
     **_rows("shfl_xor shfl_up shfl_down shfl_idx", Intrinsic(2, _ANY, Result.GIVEN, has_effect=True)),
     # (a parameter's first element, swizzle in bytes, the box): the address of a map that the host encodes
     "tensor_map": Intrinsic(None, _ANY, Result.GIVEN),
+    **_rows("shl_masked shr_masked", Intrinsic(2, _INTEGER)),  # by the count modulo the width
+    "opaque": Intrinsic(1),  # the value, of which the target's compiler may assume nothing
+    "origin": Intrinsic(1, _ANY, Result.GIVEN),  # (an array's data): the elements that lie before its first
+    # (address, expected, new): whether it stored, which it may fail to do for no reason
+    "try_exchange": Intrinsic(3, _ANY, Result.GIVEN, has_effect=True),
+    "load_uniform": Intrinsic(1, _ANY, Result.GIVEN, has_effect=True),  # (address), between two barriers
+    "sync_global": Intrinsic(0, _ANY, Result.GIVEN, has_effect=True),  # a block's barrier for global memory
     "sync_named": Intrinsic(2, _INTEGER, Result.GIVEN, has_effect=True),  # (barrier, number of threads)
     "move": Intrinsic(3, _ANY, Result.GIVEN, has_effect=True),  # (to, from, constant bytes), both aligned
     "move_async": Intrinsic(4, _ANY, Result.GIVEN, has_effect=True),  # (to, from, bytes, else zeros)
