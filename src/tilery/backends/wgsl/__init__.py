@@ -1,0 +1,1 @@
+"""The targets `vulkan` and `webgpu`: WGSL that needs no optional feature, launched by `wgpu`."""
