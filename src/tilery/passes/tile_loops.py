@@ -19,6 +19,7 @@ from tilery.ir import (
     Expr,
     Fill,
     For,
+    Gemm,
     Parallel,
     Reduce,
     Region,
@@ -39,6 +40,17 @@ _ZERO = build.index(0)
 
 def accumulator_type(dtype: DType) -> DType:
     return dtypes.float32 if dtype.is_float and dtype.bits < 32 else dtype
+
+
+def name_of(op: ElementOp | Gemm) -> str:
+    """For the section that it becomes."""
+    if isinstance(op, Fill):
+        return f"fill_{op.dst.buffer.name}"
+    if isinstance(op, Copy):
+        return f"{op.atomic or 'copy'}_{op.src.buffer.name}_to_{op.dst.buffer.name}"
+    if isinstance(op, Gemm):
+        return f"gemm_{op.c.buffer.name}"
+    return f"{'reduce' if isinstance(op, Reduce) else 'scan'}_{op.op}_{op.src.buffer.name}"
 
 
 def serial_nest(counters: Sequence[Var], extents: Sequence[Expr], body: Body, span: Span | None) -> Body:

@@ -7,12 +7,9 @@ from typing import Any
 from tilery.arith import Analyzer
 from tilery.ir import (
     Body,
-    Copy,
-    Fill,
     Node,
     Parallel,
     PrimFunc,
-    Reduce,
     Scope,
     Section,
     Stmt,
@@ -20,7 +17,7 @@ from tilery.ir import (
 from tilery.ir.effects import accesses
 from tilery.passes.scoped import ScopedRewriter, inside
 from tilery.passes.strides import cheapest_last
-from tilery.passes.tile_loops import ElementOp, as_loops, serial_nest
+from tilery.passes.tile_loops import ElementOp, as_loops, name_of, serial_nest
 
 
 def lower_tile_ops(func: PrimFunc) -> PrimFunc:
@@ -33,7 +30,9 @@ def lower_tile_ops(func: PrimFunc) -> PrimFunc:
 class _Lowering(ScopedRewriter):
     def visit(self, node: Node, known: Analyzer) -> Any:
         if isinstance(node, ElementOp):
-            return tuple(part for loop in as_loops(node) for part in self._outlined(_name(node), loop, known))
+            return tuple(
+                part for loop in as_loops(node) for part in self._outlined(name_of(node), loop, known)
+            )
         if isinstance(node, Parallel):
             written = (access.buffer for access in accesses(node) if access.writes)
             name = next((buffer.name for buffer in written if buffer.scope is not Scope.VAR), "values")
@@ -47,11 +46,3 @@ class _Lowering(ScopedRewriter):
         order = cheapest_last(node.vars, accesses(node.body), inside(node, known))
         nest = serial_nest(order, [extents[var] for var in order], node.body, node.span)
         return (Section(name, nest, span=node.span),)
-
-
-def _name(op: ElementOp) -> str:
-    if isinstance(op, Fill):
-        return f"fill_{op.dst.buffer.name}"
-    if isinstance(op, Copy):
-        return f"{op.atomic or 'copy'}_{op.src.buffer.name}_to_{op.dst.buffer.name}"
-    return f"{'reduce' if isinstance(op, Reduce) else 'scan'}_{op.op}_{op.src.buffer.name}"
