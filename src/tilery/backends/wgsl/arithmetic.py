@@ -1,4 +1,4 @@
-"""Arithmetic as WGSL has it: on 32 bits, with errors for odd constants, and with drivers that assume no NaN."""
+"""Arithmetic as WGSL has it: on 32 bits, with errors for odd constants, on drivers that assume no NaN."""
 
 from __future__ import annotations
 
@@ -136,7 +136,7 @@ def hide_from_fast_math(func: PrimFunc) -> PrimFunc:
     After:   B[i] = A[i] * opaque(0.0) - opaque(A[i]) + T.reinterpret(opaque(0x7f800000), "float32")
     """
 
-    def hide(node: Node) -> Node:
+    def hide(node: Node) -> Any:
         match node:
             case Const(value) if node.dtype == float32 and not _is_plain(value):
                 if not bits_of(node):

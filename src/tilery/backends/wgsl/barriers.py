@@ -1,4 +1,4 @@
-"""Barriers as WGSL wants them: under conditions that it can prove uniform, and one for each kind of memory."""
+"""Barriers as WGSL wants them: under provably uniform conditions, and one for each kind of memory."""
 
 from __future__ import annotations
 
@@ -108,11 +108,13 @@ class _Prover:
         self.cell = build.buffer("agreed", (1,), int32, Scope.SHARED)
         self.is_used = False
         self._doubts = _Doubts(launch)
-        indices = [var for var, extent in zip(launch.thread_vars, launch.threads, strict=True) if extent > 1]
+        indices: list[Expr] = [
+            var for var, extent in zip(launch.thread_vars, launch.threads, strict=True) if extent > 1
+        ]
         self._is_first = build.call("eq", reduce(lambda a, b: build.call("bit_or", a, b), indices), 0)
 
     def body(self, body: Body, in_loop: bool, barrier_follows: bool) -> Body:
-        """`in_loop` says that the innermost loop holds a barrier, and the other that its iteration has one left."""
+        """The flags say that the innermost loop holds a barrier, and that its iteration has one left."""
         done: list[Stmt] = []
         for node in reversed(body):
             done[:0] = self._statement(node, in_loop, barrier_follows)

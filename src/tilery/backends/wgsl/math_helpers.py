@@ -190,8 +190,8 @@ _ANGLES = {
     "quarter_turns": f"""
         // (r, n) with |a| = r + n * pi / 2 but for whole turns, and r within pi / 4 of 0.
         fn @self(a: f32) -> vec2<f32> {{
-            var two_by_pi = array(
-                0u, 0xa2f9836eu, 0x4e441529u, 0xfc2757d1u, 0xf534ddc0u, 0xdb629599u, 0x3c439041u, 0xfe5163abu);
+            var two_by_pi = array(0u, 0xa2f9836eu, 0x4e441529u, 0xfc2757d1u,
+                0xf534ddc0u, 0xdb629599u, 0x3c439041u, 0xfe5163abu);
             // Bits before `place` only add whole turns.
             let parts = @unpack(a);
             let place = u32(clamp(parts.y + 30, 0, 134));
@@ -231,7 +231,8 @@ _ANGLES = {
         let is_high = slope > 0.414213562f;
         let t = select(slope, (slope - 1.0f) / (slope + 1.0f), is_high);
         let z = t * t;
-        let octant = select(0.0f, 0.785398163f, is_high) + @opaque(t + t * z * ({_polynomial("z", _ATAN_TAIL)}));
+        let series = t + t * z * ({_polynomial("z", _ATAN_TAIL)});
+        let octant = select(0.0f, 0.785398163f, is_high) + @opaque(series);
         let quadrant = @opaque(select(octant, 1.57079633f - @opaque(octant), is_steep));
         let angle = select(quadrant, 3.14159265f - quadrant, bitcast<i32>(b) < 0);
         return select(@copysign(angle, a), {_NAN}, @isnan(a) | @isnan(b));""",

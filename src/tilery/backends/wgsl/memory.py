@@ -148,8 +148,9 @@ class _Packer:
         if owner.scope is Scope.GLOBAL:  # Strides say that the size of its memory is not known.
             return replace(owner, dtype=dtype, shape=(build.index(1 << 31),), strides=(build.index(1),))
         count = max(1, math.ceil((static_bytes(owner) or 0) / dtype.bytes))
-        scope = Scope.LOCAL if owner.scope is Scope.VAR else owner.scope
-        return build.buffer(owner.name, (count,), dtype, scope)
+        if owner.scope is Scope.VAR:
+            return build.buffer(owner.name, (count,), dtype, Scope.LOCAL)
+        return replace(owner, dtype=dtype, shape=(build.index(count),))
 
     def rule(self, node: Node) -> Any:
         steps = _Steps()

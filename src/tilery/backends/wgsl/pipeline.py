@@ -19,7 +19,8 @@ from tilery.backends.wgsl.memory import pack_memory
 from tilery.backends.wgsl.printer import can_print
 from tilery.backends.wgsl.unroll import unroll_loops
 from tilery.dtypes import DType
-from tilery.ir import AddressOf, Call, Cast, Expr, PointerType, PrimFunc, Scope
+from tilery.errors import Span
+from tilery.ir import AddressOf, Call, Cast, Expr, Node, PointerType, PrimFunc, Scope
 from tilery.ir.traversal import children
 from tilery.passes.legalize import legalize_arithmetic, lower_private_atomics
 from tilery.passes.runner import Pass
@@ -52,7 +53,7 @@ def _is_missing(dtype: DType) -> bool:
 
 def refuse_the_rest(func: PrimFunc, model: GpuModel) -> PrimFunc:
     """Name the first operation that is left and that WGSL lacks. The host checks that int64 sizes fit."""
-    pending = [(node, func.span) for node in reversed(launch_of(func).body)]
+    pending: list[tuple[Node, Span | None]] = [(node, func.span) for node in reversed(launch_of(func).body)]
     while pending:
         node, span = pending.pop()
         span = node.span or span

@@ -40,6 +40,11 @@ from tilery.ir import (
 )
 from tilery.ir.traversal import free_vars, walk
 
+_PRELUDE = f"""\
+// Always 0, which no driver can know. It keeps fast math from folding infinities and NaN away.
+var<private> {ZERO}: u32;
+
+"""
 _LOOSE = 0  # WGSL has no order among the operators that bind less than a comparison
 _SUMS = {"add": "+", "sub": "-"}
 _PRODUCTS = {"mul": "*", "div": "/"}
@@ -70,8 +75,7 @@ _ATOMICS = {op: f"atomic{op.removeprefix('bit_').title()}" for op in ("add", "mi
 def print_module(definitions: Sequence[KernelDefinition]) -> str:
     printer = _Printer([entry_point(each.options.kernel_name) for each in definitions])
     kernels = [printer.kernel(each, f"_{at}" * (len(definitions) > 1)) for at, each in enumerate(definitions)]
-    zero = f"// Always 0, but no compiler can know: it keeps fast math from dropping NaN.\nvar<private> {ZERO}: u32;\n\n"
-    return zero + printer.helpers.source() + "\n".join(kernels)
+    return _PRELUDE + printer.helpers.source() + "\n".join(kernels)
 
 
 def can_print(node: Call) -> bool:
