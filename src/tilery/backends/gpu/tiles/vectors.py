@@ -1,0 +1,371 @@
+"""Turn the accesses that neighbouring iterations make to neighbouring elements into wide moves."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tilery import dtypes
+from tilery.arith import Analyzer, Linear
+from tilery.backends.gpu.groups import computed
+from tilery.backends.gpu.tiles.code import unrolled
+from tilery.backends.gpu.tiles.places import conjuncts
+from tilery.backends.gpu.tiles.work import Loop
+from tilery.ir import (
+    AddressOf,
+    Allocate,
+    Atomic,
+    Bind,
+    Body,
+    Buffer,
+    BufferLoad,
+    BufferStore,
+    Call,
+    Const,
+    Evaluate,
+    Expr,
+    For,
+    If,
+    Node,
+    Scope,
+    Select,
+    Stmt,
+    Var,
+    While,
+    build,
+)
+from tilery.ir.effects import Access, accesses, memory_read, memory_written
+from tilery.ir.intrinsics import has_effect
+from tilery.ir.traversal import Tree, children, defined_vars, free_vars, fresh_copy, rewrite, substitute, walk
+from tilery.passes.guard_accesses import unproved_bounds
+from tilery.passes.simplify import escaping_jumps
+
+_ZERO = build.index(0)
+_MEMORY = (Scope.GLOBAL, Scope.SHARED)
+# A term with wider bounds comes from the arguments or from data, and its alignment is tested at run time.
+_UNKNOWN = 1 << 30
+
+
+class Alignment(NamedTuple):
+    elements: int
+    conditions: list[Expr]  # under which it holds
+
+
+def alignment(buffer: Buffer, indices: Sequence[Linear], most: int, known: Analyzer) -> Alignment:
+    """The largest power of two up to `most` that divides the offset of an element."""
+    strides = [known.linear(stride) for stride in _strides(buffer)]
+    conditions = []
+    if strides[-1] != Linear({}, 1):
+        if not strides[-1].terms:
+            return Alignment(0, [])
+        conditions.append(build.call("eq", strides[-1].to_expr(dtypes.int64), 1))
+    elements, open_factors = most, []
+    for index, stride in zip(indices, [*strides[:-1], Linear({}, 1)], strict=True):
+        unknown, rest = index.partition(lambda term: max(map(abs, known.bounds(term))) > _UNKNOWN)
+        if stride.terms:
+            open_factors += [(stride, _divisor(index))]
+        elif abs(stride.constant) == 1:
+            elements, open_factors = math.gcd(elements, _divisor(rest)), [*open_factors, (unknown, 1)]
+        else:
+            elements = math.gcd(elements, _divisor(index) * stride.constant)
+    for factor, other in open_factors:
+        if _divisor(factor) * other % elements:
+            remainder = known.simplify(build.call("floormod", factor.to_expr(dtypes.int64), elements))
+            conditions.append(build.call("eq", remainder, 0))
+    return Alignment(elements, conditions)
+
+
+def _divisor(form: Linear) -> int:
+    return math.gcd(form.constant, *form.terms.values())
+
+
+def _strides(buffer: Buffer) -> list[Expr]:
+    if buffer.strides is not None:
+        return [build.cast(stride, dtypes.int64) for stride in buffer.strides]
+    strides: list[Expr] = [build.index(1)]
+    for extent in reversed(buffer.shape[1:]):
+        strides.insert(0, build.call("mul", strides[0], build.cast(extent, dtypes.int64)))
+    return strides
+
+
+def _forms(indices: Sequence[Expr], known: Analyzer) -> list[Linear]:
+    return [known.linear(build.cast(index, dtypes.int64)) for index in indices]
+
+
+def widest(loop: Loop, axis: int, aligned: Collection[Var]) -> int:
+    """How many neighbouring iterations along `axis` are worth running on one thread."""
+    var, known, vector_bytes = loop.vars[axis], known_inside(loop), loop.place.site.model.vector_bytes
+    limits, useful = [], [1]
+    for node, buffer, indices, _, _ in accesses(loop.body) if vector_bytes else ():
+        if buffer.scope not in _MEMORY or buffer.data not in aligned or not indices:
+            continue
+        *leading, last = _forms(indices, known)
+        moving, fixed = last.partition(lambda term: var in free_vars(term))
+        if var in free_vars(indices[:-1]) or list(moving.terms.values()) != [1]:
+            continue
+        match next(iter(moving.terms)):
+            case Call("floordiv", (operand, Const(int(repeats)))) if operand is var and repeats in (2, 4, 8):
+                pass
+            case term if term is var:
+                repeats = 1
+            case _:
+                continue
+        most = 1 if isinstance(node, Atomic) else max(vector_bytes // buffer.dtype.bytes, 1)
+        limits.append(most * repeats)
+        useful.append(alignment(buffer, [*leading, fixed], most, known).elements * repeats)
+    return min([max(useful), *limits])
+
+
+def known_inside(loop: Loop) -> Analyzer:
+    known = loop.place.site.known
+    for var, extent in zip(loop.vars, loop.extents, strict=True):
+        known = known.in_loop(var, build.const(0, var.dtype), build.cast(extent, var.dtype))
+    return known
+
+
+def preferred_order(loop: Loop, aligned: Collection[Var]) -> tuple[list[int], int]:
+    """The axes, with the one along which memory is contiguous first, and the run to take along it."""
+    votes: Counter[Var] = Counter()
+    weights = {Scope.GLOBAL: 64, Scope.SHARED: 8, Scope.FRAGMENT: 1}
+    for _, buffer, indices, _, writes in accesses(loop.body):
+        moving = [index for index in indices or () if not set(loop.vars).isdisjoint(free_vars(index))]
+        if buffer.strides is not None and indices and build.index(1) in buffer.strides:
+            moving = [indices[buffer.strides.index(build.index(1))]]
+        steps = {
+            var: abs(coefficient)
+            for form in _forms(moving[-1:], loop.place.site.known)
+            for term, coefficient in form.terms.items()
+            for var in free_vars(term)
+            if var in loop.vars and loop.extents[loop.vars.index(var)] != build.index(1)
+        }
+        if steps:
+            is_contiguous = indices is not None and (buffer.strides is not None or moving[-1] is indices[-1])
+            weight = weights.get(buffer.scope, 0) * (2 + writes) * (4 if is_contiguous else 1)
+            votes[min(steps, key=steps.__getitem__)] += weight
+    order = list(reversed(range(len(loop.vars))))
+    if not order:
+        return order, 1
+    first = max(order, key=lambda axis: votes[loop.vars[axis]])
+    order.insert(0, order.pop(order.index(first)))
+    width = widest(loop, first, aligned)
+    if loop.shape is not None:
+        threads = 1 if loop.team else loop.place.site.group.count
+        # Wide moves are not worth leaving most threads with nothing to do, nor a tail on short rows.
+        while width > 1 and (
+            loop.size < width * threads // 2 or (loop.shape[first] % width and loop.shape[first] < 8 * width)
+        ):
+            width //= 2
+    return order, width
+
+
+class _Run(NamedTuple):
+    """`length` neighbouring elements, of which each lane uses the one at `offset`."""
+
+    buffer: Buffer
+    first: tuple[Expr, ...]
+    length: int
+    offset: Expr
+    alignment: Alignment
+
+    def at(self, offset: Expr, known: Analyzer) -> tuple[Expr, ...]:
+        return (*self.first[:-1], known.simplify(build.call("add", self.first[-1], offset)))
+
+
+@dataclass(frozen=True)
+class Lanes:
+    """`width` iterations that one thread runs together, counted by `var`."""
+
+    var: Var
+    width: int
+    vector_bytes: int
+    aligned: Collection[Var]
+    is_async: bool = False
+
+    def one_by_one(self, body: Body) -> Body:
+        return unrolled(self.var, self.width, body)
+
+    def together(self, body: Body, known: Analyzer) -> Body | None:
+        """The iterations with wide moves, or None if there is none to make."""
+        if escaping_jumps(body) or not self.vector_bytes:
+            return None
+        match body:
+            case (Bind(_, value) as first, *rest) if self._is_common(value, body):
+                inner = self.together(tuple(rest), known)
+                return inner and (first, *inner)
+            case (If(condition, then_body, ()) as branch,):
+                return self._guarded(branch, condition, then_body, known)
+            case (BufferStore(dst, to, BufferLoad(src, at)),) if dst.data is not src.data:
+                target, source = self._run(dst, to, known), self._run(src, at, known)
+                if target and source and target.offset == source.offset and target.length == self.width:
+                    if moves := self._copy(target, source, known):
+                        return moves
+        return self._through_parts(body, known)
+
+    def _is_common(self, value: Expr, body: Body) -> bool:
+        is_fixed = self.var not in free_vars(value) and not has_effect(value)
+        return is_fixed and memory_written(body).isdisjoint(memory_read(value))
+
+    def _guarded(self, branch: If, condition: Expr, body: Body, known: Analyzer) -> Body | None:
+        if not memory_written(body).isdisjoint(memory_read(condition)):
+            return None
+        found = _for_all(conjuncts(condition), self.var, self.width, known)
+        if found is None:
+            return self._through_parts((branch,), known)
+        whole, is_exact = found
+        inner = self.together(body, known.assuming(whole).assuming(condition))
+        partly = () if is_exact else fresh_copy(self.one_by_one((branch,)))
+        return inner and (replace(branch, condition=whole, then_body=inner, else_body=partly),)
+
+    def _run(self, buffer: Buffer, indices: tuple[Expr, ...], known: Analyzer) -> _Run | None:
+        if not indices or buffer.data not in self.aligned or self.var in free_vars(indices[:-1]):
+            return None
+        *leading, last = _forms(indices, known)
+        moving, fixed = last.partition(lambda term: self.var in free_vars(term))
+        offsets = computed(moving.to_expr(dtypes.int64), {self.var: np.arange(self.width)})
+        if offsets is None or (not moving.terms and self.width > 1):
+            return None
+        low, length = int(offsets.min()), len(np.unique(offsets))
+        if int(offsets.max()) != low + length - 1:
+            return None
+        most = math.gcd(length, max(self.vector_bytes // buffer.dtype.bytes, 1))
+        first = [*leading, fixed + low]
+        return _Run(
+            buffer,
+            tuple(form.to_expr(dtypes.int64) for form in first),
+            length,
+            (moving - low).to_expr(dtypes.int64),
+            alignment(buffer, first, most, known),
+        )
+
+    def _copy(self, target: _Run, source: _Run, known: Analyzer) -> Body | None:
+        """Copy one run to another. Where bounds or alignment fail at run time, elements go one by one."""
+        scopes = target.buffer.scope, source.buffer.scope
+        elements = min(target.alignment.elements, source.alignment.elements)
+        size_bytes = elements * source.buffer.dtype.bytes
+        is_async = self.is_async and scopes == (Scope.SHARED, Scope.GLOBAL) and size_bytes >= 4
+        if (elements < 2 and not is_async) or not set(scopes).intersection(_MEMORY):
+            return None
+        piece, lane, pieces = build.var("piece"), build.var(self.var.name), source.length // elements
+        known = known.in_loop(piece, _ZERO, build.index(pieces)).in_loop(lane, _ZERO, build.index(elements))
+        start = build.call("mul", piece, elements)
+        each = build.call("add", start, lane)
+        bounds = [
+            unproved_bounds(run.buffer, run.at(each, known), known) if scope is Scope.GLOBAL else []
+            for run, scope in zip((target, source), scopes, strict=True)
+        ]
+        found = _for_all(bounds[0] + bounds[1], lane, elements, known)
+        if found is None or (bounds[1] and scopes[0] is not Scope.LOCAL and not is_async):
+            return None
+        inside, is_exact = found
+        aligned = build.all_of(target.alignment.conditions + source.alignment.conditions)
+        is_exact = is_exact and aligned == build.TRUE
+        operands = (
+            AddressOf(target.buffer, target.at(start, known), writes=True),
+            AddressOf(source.buffer, source.at(start, known)),
+            build.const(size_bytes, dtypes.int32),
+        )
+        if is_async:
+            valid, inside = (inside, build.TRUE) if is_exact else (build.TRUE, inside)
+            move: Stmt = Evaluate(Call("move_async", (*operands, valid), dtypes.int32))
+        else:
+            move = Evaluate(Call("move", operands, dtypes.int32))
+        condition = build.all_of([aligned, inside])
+        if condition != build.TRUE:
+            dtype = source.buffer.dtype
+            value = build.const(0, dtype) if is_exact else BufferLoad(source.buffer, source.at(each, known))
+            rest = unrolled(lane, elements, (BufferStore(target.buffer, target.at(each, known), value),))
+            move = If(condition, (move,), () if is_exact and not bounds[1] else rest)
+        return unrolled(piece, pieces, (move,))
+
+    def _through_parts(self, body: Body, known: Analyzer) -> Body | None:
+        """Load runs into registers, compute there, and store runs."""
+        changing = {var for node in walk(body) for var in defined_vars(node)} | memory_written(body)
+        by_memory: dict[Var, list[Access]] = defaultdict(list)
+        for access in accesses(body):
+            by_memory[access.buffer.data].append(access)
+        certain = _certain_loads(body)
+        parts: dict[tuple[Buffer, tuple[Expr, ...]], tuple[Buffer, Expr]] = {}
+        before: list[Stmt] = []
+        after: list[Stmt] = []
+        for found in by_memory.values():
+            elements = dict.fromkeys((access.buffer, access.indices) for access in found)
+            writes = any(access.writes for access in found)
+            is_plain = all(isinstance(access.node, BufferLoad | BufferStore) for access in found)
+            if found[0].buffer.scope not in _MEMORY or not is_plain or (writes and len(elements) > 1):
+                continue
+            for buffer, indices in elements:
+                assert indices is not None
+                run = self._run(buffer, indices, known) if changing.isdisjoint(free_vars(indices)) else None
+                if run is None or (writes and (run.length < self.width or not _stores(body, buffer))):
+                    continue
+                if not writes and BufferLoad(buffer, indices) not in certain:
+                    # Loading what the program might not is harmless if that cannot fault.
+                    may_fault = buffer.scope is Scope.SHARED and unproved_bounds(buffer, indices, known)
+                    if may_fault or memory_read(indices):
+                        continue
+                part = build.buffer(f"{buffer.name}_part", (run.length,), buffer.dtype, Scope.LOCAL)
+                own = _Run(part, (_ZERO,), run.length, run.offset, Alignment(run.length, []))
+                load = self._copy(own, run, known) if any(access.reads for access in found) else ()
+                store = self._copy(run, own, known) if writes else ()
+                if load is not None and store is not None:
+                    parts[buffer, indices] = part, run.offset
+                    before += (Allocate(part), *load)
+                    after += store
+
+        def in_part(node: Node) -> Any:
+            if isinstance(node, BufferLoad | BufferStore) and (
+                part := parts.get((node.buffer, node.indices))
+            ):
+                return replace(node, buffer=part[0], indices=(part[1],))
+            return node
+
+        return (*before, *self.one_by_one(rewrite(body, in_part)), *after) if parts else None
+
+
+def _for_all(conditions: Sequence[Expr], lane: Var, width: int, known: Analyzer) -> tuple[Expr, bool] | None:
+    """When `conditions` hold in every lane, and whether otherwise they hold in none."""
+    whole, is_exact = [], True
+    for condition in conditions:
+        if lane not in free_vars(condition):
+            whole.append(condition)
+            continue
+        match condition:
+            case Call("lt" | "le" | "gt" | "ge" as op, (a, b)) if a.dtype == dtypes.int64:
+                low, high = (a, b) if op in ("lt", "le") else (b, a)
+            case _:
+                return None
+        slack = known.linear(high) - known.linear(low) - (op in ("lt", "gt"))
+        moving, fixed = slack.partition(lambda term: lane in free_vars(term))
+        if moving.terms.keys() - {lane} or memory_read(condition):
+            return None
+        step = moving.terms.get(lane, 0)
+        agree = width == 1 or not step or (abs(step) == 1 and _divisor(fixed + (step < 0)) % width == 0)
+        worst = width - 1 if step < 0 and not agree else 0
+        whole.append(known.simplify(substitute(condition, {lane: build.index(worst)})))
+        is_exact = is_exact and agree
+    return build.all_of(whole), is_exact
+
+
+def _stores(body: Body, buffer: Buffer) -> bool:
+    """Whether every way through `body` stores to `buffer`."""
+    return any(
+        _stores(node.then_body, buffer) and _stores(node.else_body, buffer)
+        if isinstance(node, If)
+        else isinstance(node, BufferStore) and node.buffer == buffer
+        for node in body
+    )
+
+
+def _certain_loads(tree: Tree) -> set[BufferLoad]:
+    match tree:
+        case If(condition) | Select(condition) | While(condition) | Call("and" | "or", (condition, _)):
+            return _certain_loads(condition)
+        case For():
+            return set()
+    found = {load for child in children(tree) for load in _certain_loads(child)}
+    return found | {tree} if isinstance(tree, BufferLoad) else found

@@ -1,0 +1,95 @@
+"""The three kinds of work that tile operations come down to, and what they share in a launch."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
+
+from tilery.backends.gpu.tiles.places import Place
+from tilery.backends.gpu.tiles.unit import GemmPlan, Registers
+from tilery.backends.gpu.tiles.uses import Use, uses_in
+from tilery.errors import Span
+from tilery.ir import Body, Buffer, Copy, Expr, Gemm, Reduce, Scan, Scope, Var, build
+from tilery.layout.threads import ThreadLayout
+
+
+class Team(NamedTuple):
+    """The threads that share a loop."""
+
+    rank: Expr
+    size: Expr
+
+
+@dataclass(eq=False)
+class Loop:
+    """Independent iterations, of which there may be just one, with no variable."""
+
+    name: str
+    vars: tuple[Var, ...]
+    extents: tuple[Expr, ...]
+    body: Body
+    place: Place
+    span: Span | None
+    team: Team | None = None  # if it is not the group
+    is_pinned: bool = False  # iteration n must run on thread n % count
+    copy: Copy | None = None  # that it stands for
+    layout: ThreadLayout | None = None  # of the iterations; without one, threads take them in turn
+
+    @cached_property
+    def shape(self) -> tuple[int, ...] | None:
+        is_static = all(build.as_int(extent) is not None for extent in self.extents)
+        return build.static_ints(self.extents) if is_static else None
+
+    @property
+    def size(self) -> int:
+        return 0 if self.shape is None else math.prod(self.shape)
+
+    @cached_property
+    def uses(self) -> dict[Buffer, list[Use]]:
+        """The accesses to each fragment."""
+        return uses_in(self.body, self.vars, self.shape, self.place.unrolled)
+
+
+@dataclass(eq=False)
+class Product:
+    """A product into a whole fragment, whose operands have the layouts that `plan` asks for."""
+
+    name: str
+    op: Gemm
+    plan: GemmPlan
+    place: Place
+    must_finish: bool
+
+
+@dataclass(eq=False)
+class Fold:
+    """A reduction of all of `src` into `dst`, which it lays out, or a scan of `src` in place."""
+
+    name: str
+    op: Reduce | Scan
+    src: Buffer
+    dst: Buffer
+    place: Place
+    is_converted: bool  # whether `src` already holds what the accumulator takes in
+
+
+Work = Loop | Product | Fold
+
+
+@dataclass
+class Fragments:
+    """The fragments that live in registers."""
+
+    aligned: set[Var]  # the memory, of any scope, that is known to start at a multiple of 16 bytes
+    layouts: dict[Buffer, ThreadLayout] = field(default_factory=dict)
+    _arrays: dict[Buffer, Buffer] = field(default_factory=dict)
+
+    def registers(self, fragment: Buffer) -> Registers:
+        layout = self.layouts[fragment]
+        if fragment not in self._arrays:
+            array = build.buffer(fragment.name, (layout.register_count,), fragment.dtype, Scope.LOCAL)
+            self._arrays[fragment] = array
+            self.aligned.add(array.data)
+        return Registers(self._arrays[fragment], layout)

@@ -1,0 +1,50 @@
+"""The layout that a tile gets when no instruction asks for another."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tilery.layout.threads import Digit, ThreadLayout
+
+# Threads side by side on one row. That many coalesce fully, and no more can be reached by shuffles.
+_ROW_THREADS = 32
+
+
+def blocked(shape: tuple[int, ...], threads: int, order: Sequence[int], width: int = 1) -> ThreadLayout:
+    """Neighbouring threads hold neighbouring runs of `width` elements. `order` has the fastest axis first."""
+    widths = [width if position == 0 else 1 for position in range(len(order))]
+    runs = [-(-shape[axis] // run) for axis, run in zip(order, widths, strict=True)]
+    spread = _spread(runs, threads)[1]
+    by_thread = [Digit(n, axis, run) for axis, n, run in zip(order, spread, widths, strict=True)]
+    by_register = [
+        Digit(-(-extent // n), axis, n * run)
+        for axis, extent, n, run in zip(order, runs, spread, widths, strict=True)
+    ]
+    return ThreadLayout(
+        shape, tuple(by_thread), (*[Digit(width, axis, 1) for axis in order[:1]], *by_register)
+    )
+
+
+def thread_counts(extent: int, threads: int) -> list[int]:
+    """The numbers of threads that are worth trying along an axis: powers of two first."""
+    powers = [1 << power for power in range(threads.bit_length()) if 1 << power < 2 * extent]
+    exact = [n for n in range(1, min(extent, threads) + 1) if extent % n == 0 or threads % n == 0]
+    return list(dict.fromkeys(powers + exact + [min(extent, threads)]))
+
+
+def _spread(extents: Sequence[int], threads: int, is_row: bool = True) -> tuple[int, list[int]]:
+    """The registers that it takes, and the threads along each axis."""
+    if not extents:
+        return 1, []
+
+    def cost(choice: tuple[int, list[int]]) -> tuple[float, int]:
+        registers, (count, *_) = choice
+        is_narrow = is_row and count < min(extents[0], threads, 8)
+        penalty = (1.3 if count & (count - 1) else 1) * (2 if is_narrow else 1)
+        return registers * penalty, abs(count - _ROW_THREADS) if is_row else -count
+
+    choices = []
+    for count in thread_counts(extents[0], threads):
+        registers, rest = _spread(extents[1:], threads // count, False)
+        choices.append((registers * -(-extents[0] // count), [count, *rest]))
+    return min(choices, key=cost)
