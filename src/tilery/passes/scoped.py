@@ -54,7 +54,8 @@ def counters_of(node: Node) -> list[tuple[Var, Expr, Expr]]:
         case Launch(block_vars, grid, thread_vars, threads):
             extents = (*grid, *map(build.index, threads))
             return [
-                (var, _ZERO, extent) for var, extent in zip(block_vars + thread_vars, extents, strict=True)
+                (var, build.const(0, var.dtype), build.cast(extent, var.dtype))
+                for var, extent in zip(block_vars + thread_vars, extents, strict=True)
             ]
     return []
 

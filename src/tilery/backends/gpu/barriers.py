@@ -62,6 +62,7 @@ def insert_barriers(func: PrimFunc, model: GpuModel, *, orders_memory: bool = Tr
 class _Place(NamedTuple):
     group: Group
     is_diverged: bool = False
+    conditions: tuple[Expr, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -132,7 +133,8 @@ class _Inserter:
     def _conflict(self, a: Touch, b: Touch, place: _Place) -> bool:
         if (a.kind == b.kind and a.kind != "write") or not self._orders_memory:
             return False
-        if a.buffer.data is not b.buffer.data:
+        is_signal = "signal" in (a.kind, b.kind)
+        if a.buffer.data is not b.buffer.data and not is_signal:
             ranges = self._bytes.get(a.buffer.data), self._bytes.get(b.buffer.data)
             if not (ranges[0] and ranges[1] and shared_memory.overlap(ranges[0], ranges[1])):
                 return False
@@ -145,6 +147,9 @@ class _Inserter:
         for ordered in (a.ordered_within, b.ordered_within):
             if ordered and ordered.covers(a.group) and ordered.covers(b.group):
                 return False
+        a, b = a.under(*place.conditions), b.under(*place.conditions)
+        if is_signal:
+            return self._hazards.leaves_out(*((a, b) if a.kind == "signal" else (b, a)))
         return self._hazards.cross_threads(a, b)
 
     # Barriers
@@ -214,7 +219,8 @@ class _Inserter:
 
     def _has_barriers(self, node: Stmt) -> bool:
         return any(
-            type(part) is Call and (part.op == "sync_threads" or part.op.endswith("_wait"))
+            type(part) is Call
+            and (part.op == "sync_threads" or part.op.endswith("_wait") or "arrive" in part.op)
             for part in walk(node)
         )
 
@@ -271,7 +277,7 @@ class _Inserter:
     def _arm(self, node: If, place: _Place) -> _Summary:
         if role := self._role(node.condition, place):
             return self._role_arm(node, role)
-        inner = self.body(node.then_body, _Place(place.group, is_diverged=True))
+        inner = self.body(node.then_body, _Place(place.group, True, (*place.conditions, node.condition)))
         first, last = ([each.under(node.condition) for each in part] for part in (inner.first, inner.last))
         body = (replace(node, then_body=inner.body),)
         return self._converged(replace(inner, body=body, first=first, last=last), place)
@@ -302,7 +308,7 @@ class _Inserter:
 
     def _loop(self, node: For | While, place: _Place) -> _Summary:
         diverges = self._variance.loop_diverges(node)
-        within = _Place(place.group, place.is_diverged or diverges)
+        within = place._replace(is_diverged=place.is_diverged or diverges)
         parts = self._separated(self._summaries(node.body, within), within)
         inner = _joined(parts)
         carried = out_of_loop(inner.last + (inner.at_jumps or []), node)

@@ -32,7 +32,9 @@ class Touch:
 
     buffer: Buffer
     indices: tuple[Expr, ...] | None  # None for any element
-    kind: str  # "read", "write", or the operator of an atomic whose result is unused
+    # "read", "write", or the operator of an atomic whose result is unused. A "signal" is an arrival at a
+    # barrier in memory or a wait for one, which speaks for the accesses of all threads in lockstep.
+    kind: str
     group: Group
     elements: int = 1  # consecutive ones
     conditions: tuple[Expr, ...] = ()
@@ -41,8 +43,8 @@ class Touch:
     ordered_within: Group | None = None  # a barrier of these threads lies between it and that place
     is_concurrent: bool = False  # made by a role that does its own synchronising
 
-    def under(self, condition: Expr) -> Touch:
-        return replace(self, conditions=(*self.conditions, condition))
+    def under(self, *conditions: Expr) -> Touch:
+        return replace(self, conditions=self.conditions + conditions) if conditions else self
 
 
 class _Index(NamedTuple):
@@ -61,7 +63,7 @@ class Hazards:
     def cross_threads(self, a: Touch, b: Touch) -> bool:
         """Of two accesses to one memory."""
         if a.indices is None or b.indices is None:
-            return not (a.group == b.group and a.group.count == 1)
+            return len(np.union1d(self._reaching(a), self._reaching(b))) > 1
         is_flat = a.buffer != b.buffer or max(a.elements, b.elements) > 1
         if is_flat and not all(_is_dense(each.buffer) for each in (a, b)):
             if a.buffer != b.buffer:
@@ -76,6 +78,21 @@ class Hazards:
             for side, each in enumerate((a, b))
         ]
         return _shared_by_two(*places)
+
+    def leaves_out(self, signal: Touch, access: Touch) -> bool:
+        """Whether a thread can make `access` and take no part in `signal`."""
+        unknown = (each for each in signal.conditions if computed(each, self._threads) is None)
+        if any(each not in access.conditions and self._variance.varies(each) for each in unknown):
+            return True
+        return not np.isin(self._reaching(access), self._reaching(signal)).all()
+
+    def _reaching(self, touch: Touch) -> NDArray[np.int64]:
+        reached = np.ones(self._count, bool)
+        for condition in touch.conditions:
+            if (holds := computed(condition, self._threads)) is not None:
+                reached &= holds
+        first, count = touch.group
+        return first + np.flatnonzero(reached[first : first + count])
 
     def _bounded(self, touch: Touch) -> Touch:
         """`touch` without the outermost counters, if it has too many places to enumerate."""

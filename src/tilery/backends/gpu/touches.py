@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
+from tilery import dtypes
 from tilery.backends.gpu.groups import Group
 from tilery.backends.gpu.hazards import Touch
 from tilery.ir import (
@@ -32,6 +33,9 @@ from tilery.ir.traversal import Tree, children, defined_vars, walk
 
 # Longer lists forget their indices, so that the analysis stays linear.
 _MOST_TOUCHES = 48
+
+_ARRIVALS = ("mbarrier_arrive", "mbarrier_arrive_expect")
+_SIGNAL = build.buffer("signal", (), dtypes.bool_, Scope.SHARED)
 
 
 class Touches(NamedTuple):
@@ -69,10 +73,15 @@ def limited(touches: list[Touch]) -> list[Touch]:
     if len(touches) <= _MOST_TOUCHES:
         return touches
     coarse = {
-        (each.buffer, each.kind, each.group, each.ordered_within, each.is_concurrent): each
+        (each.buffer, each.kind, each.group, each.ordered_within, each.is_concurrent, _kept(each)): each
         for each in touches
     }
-    return [replace(each, indices=None, conditions=(), counters=()) for each in coarse.values()]
+    return [replace(each, indices=None, conditions=_kept(each), counters=()) for each in coarse.values()]
+
+
+def _kept(touch: Touch) -> tuple[Expr, ...]:
+    # An access is the more dangerous the more threads make it, and a signal the fewer.
+    return touch.conditions if touch.kind == "signal" else ()
 
 
 def out_of_loop(touches: Iterable[Touch], loop: For | While) -> list[Touch]:
@@ -112,6 +121,10 @@ class TouchFinder:
                 # Lockstep decides what a shared atomic gives back. Global ones have no order to keep.
                 kind = "atomic" if buffer.scope is Scope.GLOBAL else "write" if previous else op
                 return self._with(tree, Touch(buffer, indices, kind, group))
+            case Evaluate(Call("mbarrier_wait")):
+                return Touches([], [Touch(_SIGNAL, None, "signal", group)])
+            case Evaluate(Call(op)) if op in _ARRIVALS:
+                return Touches([Touch(_SIGNAL, None, "signal", group)], [])
             case Evaluate(Call(op)) if op in self._awaited:
                 return Touches([], [replace(each, group=group) for each in self._awaited[op].values()])
             case Call() if tree.op in INSTRUCTIONS or tree.op in ("move", "move_async"):
