@@ -82,7 +82,7 @@ class Program:
         for position, name in enumerate(["v0", "v1", "own[0]", "own[1]"]):
             self.line(f"Threads[b, {position}, t] = {name}")
         self.outputs = [Array(f"{a.name}_out", (BLOCKS, *a.shape), a.dtype) for a in on_chip] + [
-            Array("Threads", (BLOCKS, 4, self.thread_count), "float32"),
+            Array("Threads", (BLOCKS, 5, self.thread_count), "float32"),
             Array("G", (BLOCKS, 21, 45), self.random.choice(DTYPES)),
         ]
 
@@ -96,12 +96,14 @@ class Program:
         return "\n".join(["@T.prim_func", f"def main({params}):", kernel, *self.lines, ""])
 
     def run(self, target):
+        """`target` may also be a function that makes the kernel."""
         rng = np.random.default_rng(0)
         arrays = [
             rng.integers(-4, 5, each.shape).astype(tilery.DataType(each.dtype).numpy)
             for each in self.inputs + self.outputs
         ]
-        tilery.compile(tilery.from_source(self.source), target=target)(*arrays)
+        func = tilery.from_source(self.source)
+        (target(func) if callable(target) else tilery.compile(func, target=target))(*arrays)
         return {each.name: array for each, array in zip(self.inputs + self.outputs, arrays, strict=True)}
 
     # Expressions. `names` are the integers in scope, and `barred` is the array that must not be read.
