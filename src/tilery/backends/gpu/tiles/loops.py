@@ -124,7 +124,7 @@ def _by_layout(loop: Loop, fragments: Fragments, known: Analyzer) -> Body:
 
 
 def _with_run_first(loop: Loop, fragments: Fragments) -> tuple[ThreadLayout, int]:
-    """The loop's layout, reordered to begin with the longest run of neighbours that memory can move at once."""
+    """The loop's layout, reordered to begin with the longest run that memory can move at once."""
     layout = loop.layout
     assert layout is not None
     widths = {

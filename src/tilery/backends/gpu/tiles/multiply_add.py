@@ -1,4 +1,4 @@
-"""A product by multiply-adds: each thread keeps a small tile of C, and loads a few columns of A and rows of B."""
+"""A product by multiply-adds. Each thread keeps a small tile of C, and loads the strips that it needs."""
 
 from __future__ import annotations
 
@@ -157,7 +157,7 @@ class MultiplyAdds:
         operands: GemmOperands,
         place: Place,
     ) -> tuple[Buffer, Body]:
-        """The rows (or columns, for `axis` 1) of a thread's tile of C, over `depth` values of k from `first`."""
+        """The strip for a thread's rows (or columns, for `axis` 1), of `depth` values of k from `first`."""
         lines = operands.c.layout.without(1 - axis)
         layout = ThreadLayout((*lines.shape, depth), lines.threads, (*lines.registers, Digit(depth, 1, 1)))
         name, dtype = f"{operand.buffer.name}_{'columns' if axis else 'rows'}", operands.c.buffer.dtype

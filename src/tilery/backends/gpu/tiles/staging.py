@@ -51,7 +51,7 @@ def emit_staged(loop: Loop, fragments: Fragments) -> Body:
     after: Body = ()
     for fragment in dict.fromkeys(stray):
         remark(
-            f"{fragment.name} passes through shared memory, since other threads hold the elements that this uses",
+            f"{fragment.name} passes through shared memory, since other threads hold what this uses",
             loop.span,
         )
         fetch, loop, give_back = _stage(loop, _touched(loop, fragment), fragments, not is_single)

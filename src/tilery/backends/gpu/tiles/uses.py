@@ -205,7 +205,7 @@ def pulled(use: Use, fragment: ThreadLayout, vector: tuple[int, int]) -> ThreadL
     """
     assert use.shape is not None
     shape = use.shape
-    length = 2 * max(1, *shape, *map(fragment.reach, range(len(fragment.shape))))
+    length = 2 * max([1, *shape, *map(fragment.reach, range(len(fragment.shape)))])
     moves = []
     for axis in range(len(shape)):
         points = np.zeros((len(shape), length), np.int64)
