@@ -25,11 +25,13 @@ def cuda():
     """Runs a kernel given as parameters and a body, in which `t` is the thread and `b` the block."""
     require_module("cuda")
 
-    def run(parameters, body, *args, grid=1, block=64, shared_bytes=0):
+    def run(parameters, body, *args, grid=1, block=64, shared_bytes=0, cluster=None, arch="sm_80"):
         source = (
             f'extern "C" __global__ void k({parameters}) {{ int t = threadIdx.x, b = blockIdx.x; {body} }}'
         )
         remember_lines("/k.cu", source)
-        return ptxsim.run(compile_to_ptx(source, "/k.cu"), "k", grid, block, args, shared_bytes)
+        return ptxsim.run(
+            compile_to_ptx(source, "/k.cu", arch), "k", grid, block, args, shared_bytes, cluster
+        )
 
     return run

@@ -85,8 +85,3 @@ def test_a_register_that_was_never_written_is_undefined():
 def test_a_wrong_launch_is_an_argument_error(changes, message):
     with pytest.raises(ArgumentError, match=message):
         run(**changes)
-
-
-def test_clusters_are_refused():
-    with pytest.raises(ptxsim.SimulationError, match="clusters"):
-        run(cluster=(2, 1, 1))

@@ -6,5 +6,6 @@ It shares no code with the compiler, so that it can judge it.
 from tilery.ptxsim.faults import SimulationError
 from tilery.ptxsim.launch import run
 from tilery.ptxsim.report import Counts, Report
+from tilery.ptxsim.tensor_maps import TensorMap
 
-__all__ = ["Counts", "Report", "SimulationError", "run"]
+__all__ = ["Counts", "Report", "SimulationError", "TensorMap", "run"]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import re
 from collections.abc import Callable, Collection, Sequence
@@ -21,6 +22,12 @@ Spread: TypeAlias = Callable[[list[Array], list[Array]], Any]
 """From an instruction's inputs and their undefined bits to the undefined bits of its results."""
 
 
+@functools.lru_cache(maxsize=4096)
+def _filled(width: int, dtype: np.dtype[Any], value: int) -> Array:
+    return np.full(width, value % 2**64, np.uint64).astype(dtype)
+
+
+@functools.lru_cache(maxsize=4096)
 def literal(text: str, type: Type) -> int | None:
     """The bits of a number, as an operand of `type`."""
     if re.fullmatch(r"0[fF][\da-fA-F]{8}|0[dD][\da-fA-F]{16}", text):
@@ -58,11 +65,16 @@ def _guesses(statements: Sequence[Statement]) -> set[Register]:
     return {guess for guess in found if isinstance(guess, Register)}
 
 
+def _vectors(**vectors: Sequence[Any]) -> dict[str, Any]:
+    return {f"%{name}.{'xyz'[i]}": vector[i] for name, vector in vectors.items() for i in range(3)}
+
+
 class Program:
     """A kernel decoded for one launch. Constants and special registers are registers that start out set."""
 
     def __init__(self, launch: Launch, memory: AddressSpace, dynamic_shared: Region, entry: Entry) -> None:
         self.launch, self.memory, self.dynamic_shared = launch, memory, dynamic_shared
+        self.architecture = entry.architecture
         self.length = len(entry.statements)
         self.guesses = _guesses(entry.statements)
         self.width = -(-math.prod(launch.block) // WARP) * WARP
@@ -71,7 +83,10 @@ class Program:
         self.undefined: dict[int, Undefined] = {}
         self.slots: dict[object, int] = {}
         self.variables: dict[Variable, Region] = {}
-        self.block_index_slots = [self.slot(f"%ctaid.{axis}", U32, 0) for axis in "xyz"]
+        self.matrix_registers: set[int] = set()
+        """The registers that a `wgmma` names."""
+        self.moves: list[Instruction] = []
+        """The instructions that only rename, pack or unpack registers."""
         thread = np.arange(self.width)
         bit = 1 << thread % WARP
         self.specials: dict[str, Any] = {
@@ -79,23 +94,45 @@ class Program:
             "%warpid": thread // WARP,
             "WARP_SZ": WARP,
             "%dynamic_smem_size": dynamic_shared.size_bytes,
+            "%cluster_nctarank": math.prod(launch.cluster),
+            "%is_explicit_cluster": entry.needs_cluster or launch.cluster != (1, 1, 1),
+            "%globaltimer": 0,  # No time passes here. CUDA's barriers read it to choose how long to sleep.
             "%lanemask_eq": bit,
             "%lanemask_lt": bit - 1,
             "%lanemask_le": 2 * bit - 1,
             "%lanemask_gt": -2 * bit,
             "%lanemask_ge": -bit,
         }
-        vectors = {"tid": coordinates(thread, launch.block), "ntid": launch.block, "nctaid": launch.grid}
-        for name, vector in (vectors | {"ctaid": (0, 0, 0)}).items():
-            self.specials |= {f"%{name}.{axis}": value for axis, value in zip("xyz", vector, strict=True)}
+        clusters = [blocks // size for blocks, size in zip(launch.grid, launch.cluster, strict=True)]
+        self.specials |= _vectors(
+            tid=coordinates(thread, launch.block), ntid=launch.block, nctaid=launch.grid
+        )
+        self.specials |= _vectors(nclusterid=clusters, cluster_nctaid=launch.cluster)
+        self.specials |= self.block_specials((0, 0, 0))
+
+    def block_specials(self, place: Sequence[int]) -> dict[str, Any]:
+        """The special registers that depend on a block's place in the grid."""
+        outer, inner = zip(*map(divmod, place, self.launch.cluster), strict=True)
+        rank = np.ravel_multi_index(inner, self.launch.cluster, order="F")
+        return _vectors(ctaid=place, clusterid=outer, cluster_ctaid=inner) | {"%cluster_ctarank": rank}
+
+    def initial_values(self, place: Sequence[int]) -> list[Array]:
+        values = list(self.values)
+        for name, value in self.block_specials(place).items():
+            if name in self.slots:
+                values[self.slots[name]] = _filled(self.width, U32.dtype, int(value))
+        return values
 
     def slot(self, key: object, type: Type, value: Any = None) -> int:
-        if key not in self.slots:
+        if (number := self.slots.get(key)) is None:
             self.slots[key] = number = len(self.values)
-            self.values.append(np.full(self.width, 0 if value is None else value).astype(type.unsigned))
+            if isinstance(value, np.ndarray):
+                self.values.append(value.astype(type.unsigned))
+            else:
+                self.values.append(_filled(self.width, type.unsigned, int(value or 0)))
             if value is None:
-                self.undefined[number] = Undefined(~self.values[number], None)
-        return self.slots[key]
+                self.undefined[number] = Undefined(_filled(self.width, type.unsigned, -1), None)
+        return number
 
     def region(self, variable: Variable) -> Region:
         if variable.space == "shared" and not variable.size_bytes:
@@ -144,11 +181,17 @@ class Form:
     def refuse(self, reason: str) -> SimulationError:
         return unsupported(f"{self.statement.spelling} is not supported: {reason}")
 
+    def need_hopper(self, exactly: bool = False) -> None:
+        declared = self.program.architecture
+        if declared != "sm_90a" and (exactly or int(re.sub(r"\D", "", declared) or 0) < 90):
+            raise self.refuse(f"it needs {'sm_90a' if exactly else 'sm_90'}, and the PTX is for {declared}")
+
     def take(self, *choices: str) -> str | None:
-        found = next((modifier for modifier in self.modifiers if modifier in choices), None)
-        if found:
-            self.modifiers.remove(found)
-        return found
+        for modifier in self.modifiers:
+            if modifier in choices:
+                self.modifiers.remove(modifier)
+                return modifier
+        return None
 
     def need(self, *choices: str) -> str:
         if found := self.take(*choices):
@@ -179,18 +222,23 @@ class Form:
         return value
 
     def constant(self, value: int, type: Type) -> Slot:
-        bits = np.uint64(value % (1 << type.bits))
+        bits = value % (1 << type.bits)
         return Slot(self.program.slot((bits, type.bits), type, bits), type)
 
     def destination(self, type: Type, name: str | None = None) -> Slot:
-        name = name or self.vector(1)[0]
+        slot = self._register(type, name or self.vector(1)[0])
+        self.instruction.results.add(slot.number)
+        return slot
+
+    def _register(self, type: Type, name: str) -> Slot:
         register = Register(type) if name == "_" else self.statement.scope.get(name)
         if not isinstance(register, Register):
             raise self.refuse(f"{name} is not a declared register, or a value that fits here")
         may_be_wider = self.opcode in ("ld", "ldu", "st", "cvt") and type is not PRED
         if register.type.bits < type.bits or (register.type.bits > type.bits and not may_be_wider):
             raise self.refuse(f"{name} is a .{register.type.name}, where a .{type.name} is needed")
-        return Slot(self.program.slot(register, register.type), type)
+        self.instruction.registers.add(number := self.program.slot(register, register.type))
+        return Slot(number, type)
 
     def source(self, type: Type, name: str | None = None) -> Slot:
         operand = name or self.operand()
@@ -198,15 +246,15 @@ class Form:
             if len(operand) != 1:
                 raise self.refuse("a vector stands where a scalar is needed")
             operand = operand[0]
-        name, offset = (operand, 0) if isinstance(operand, str) else operand
+        name, offset = (operand, 0) if isinstance(operand, str) else operand[:2]
         if isinstance(variable := self.statement.scope.get(name), Variable):
             return self.constant(self.program.region(variable).base - WINDOWS[variable.space] + offset, type)
         if isinstance(operand, Address):
             raise self.refuse("an address stands where a value is needed")
         if name in self.program.specials:
             return Slot(self.program.slot(name, U32, self.program.specials[name]), type)
-        bits = literal(name, type)
-        return self.destination(type, name) if bits is None else self.constant(bits, type)
+        bits = None if name[0] == "%" else literal(name, type)
+        return self._register(type, name) if bits is None else self.constant(bits, type)
 
     def sources(self, *types: Type) -> list[Slot]:
         return [self.source(type) for type in types]
@@ -217,11 +265,14 @@ class Form:
         return self.source(PRED, name.removeprefix("!")), name.startswith("!")
 
     def space(self, *choices: str) -> str | None:
-        found = self.take(*choices, *(["shared::cta"] if "shared" in choices else []))
+        """The state space, if one is named. "shared::cluster" is the shared memory of any block."""
+        found = self.take(*choices, *(["shared::cta", "shared::cluster"] if "shared" in choices else []))
+        if found == "shared::cluster":
+            self.need_hopper()
         return found and found.removesuffix("::cta")
 
     def pointer(self, space: str | None) -> Pointer:
-        if not isinstance(operand := self.operand(), Address):
+        if not isinstance(operand := self.operand(), Address) or operand.coordinates:
             raise self.refuse("an operand must be an address in brackets")
         named = self.statement.scope.get(operand.base)
         type = TYPES[f"u{max(named.type.bits, 32)}"] if isinstance(named, Register) else U64
@@ -237,7 +288,6 @@ def compute(
     spread: Spread | None = None,
 ) -> Step:
     """A step that applies `function`. With no `spread`, one undefined input bit spoils the whole result."""
-    numbers = {source.number for source in sources}
 
     def listed(value: Any) -> Any:
         return [value] if isinstance(value, np.ndarray) else value
@@ -245,16 +295,14 @@ def compute(
     def step(block: Block, active: Active) -> None:
         inputs = [block.get(source) for source in sources]
         values = listed(function(*inputs))
-        if block.undefined.keys().isdisjoint(numbers):
+        if not (undefined := block.any_undefined(sources)):
             for result, value in zip(results, values, strict=False):
                 block.put(result, value, active)
             return
         masks = [block.undefined_bits(source) for source in sources]
         spoilt = listed(spread(inputs, masks)) if spread else [all_or_none(*masks)] * len(results)
-        origins = [block.undefined[number].origin for number in numbers if number in block.undefined]
-        origin = next(filter(None, origins), None)
         for result, value, bits in zip(results, values, spoilt, strict=False):
-            block.put(result, value, active, Undefined(bits, origin))
+            block.put(result, value, active, Undefined(bits, undefined.origin))
 
     return step
 

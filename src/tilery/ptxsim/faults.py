@@ -14,6 +14,9 @@ class SimulationError(KernelError):
     "assertion" for a `trap`. `related` holds the other lines involved, each with the part that it played.
     """
 
+    assertion: str | None = None
+    """The text of the `assert` that failed."""
+
     def __init__(
         self,
         message: str,
@@ -35,5 +38,5 @@ class SimulationError(KernelError):
 
 
 def unsupported(message: str, span: Span | None = None) -> SimulationError:
-    hint = "the simulator runs the sm_80 instructions that docs/simulator.md lists"
+    hint = "the simulator runs the instructions that docs/simulator.md lists"
     return SimulationError(message, kind="unsupported", hint=hint, span=span)

@@ -6,24 +6,28 @@ import ctypes
 import functools
 import math
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
-from tilery.errors import ArgumentError, remember_lines
-from tilery.ptxsim.block import Block, Instruction, Launch, Shape, coordinates
+from tilery.errors import ArgumentError, Span, remember_lines
+from tilery.ptxsim.block import Block, Cluster, Instruction, Launch, Shape, coordinates
 from tilery.ptxsim.decoding import Program
-from tilery.ptxsim.faults import unsupported
 from tilery.ptxsim.instructions import DECODERS
+from tilery.ptxsim.ordering import Timeline
 from tilery.ptxsim.parser import Entry, Variable, parse
-from tilery.ptxsim.regions import AddressSpace
+from tilery.ptxsim.regions import DYNAMIC_SHARED, AddressSpace
+from tilery.ptxsim.register_hazards import watch_registers
 from tilery.ptxsim.report import Counts, Report
 from tilery.ptxsim.scalars import Array
-from tilery.ptxsim.scheduler import Scheduler
+from tilery.ptxsim.scheduler import ClusterScheduler, Scheduler
+from tilery.ptxsim.tensor_maps import TensorMap
 
 MAX_THREADS = 1024
+MAX_CLUSTER = 16
+"""Only 8 blocks are portable: an H100 takes more on request."""
 MAX_SHARED_BYTES = 227 * 1024
 """The most that any architecture gives a block."""
 _ALLOCATION_ALIGNMENT = 256
@@ -37,19 +41,25 @@ def run(
     block: int | Sequence[int],
     args: Sequence[Any],
     shared_bytes: int = 0,
-    cluster: Sequence[int] | None = None,
+    cluster: int | Sequence[int] | None = None,
+    *,
+    names: Sequence[str] | None = None,
+    name_shared: Callable[[int, Span], str | None] | None = None,
 ) -> Report:
     """Run the kernel `entry` of `ptx`, or raise `SimulationError` at its first fault.
 
-    Arrays in `args` are passed as pointers and changed in place, NumPy scalars by value, and None as a
-    null pointer. `shared_bytes` is the size of dynamic shared memory.
+    Arrays in `args` are passed as pointers and changed in place, NumPy scalars by value, None as a null
+    pointer, and a `TensorMap` as its 128 bytes. `shared_bytes` is the size of dynamic shared memory. `grid`
+    counts blocks, which `cluster` groups; by default, as the kernel declares.
+
+    Findings call the arguments by their `names`, and ask `name_shared` what a line keeps at an offset of
+    dynamic shared memory.
     """
-    if cluster is not None and _shape(cluster, "cluster") != (1, 1, 1):
-        raise unsupported("clusters of blocks are not supported")
     if not isinstance(ptx, str):
         raise ArgumentError(f"ptx must be a str, not {type(ptx).__name__}")
     remember_lines("<ptx>", ptx)
-    return run_entry(find_entry(_parse_once(ptx), entry), grid, block, args, shared_bytes)
+    kernel = find_entry(_parse_once(ptx), entry)
+    return run_entry(kernel, grid, block, args, shared_bytes, cluster, names=names, name_shared=name_shared)
 
 
 def find_entry(entries: Mapping[str, Entry], name: str) -> Entry:
@@ -64,19 +74,25 @@ def run_entry(
     block: int | Sequence[int],
     args: Sequence[Any],
     shared_bytes: int,
+    cluster: int | Sequence[int] | None = None,
+    *,
+    names: Sequence[str] | None = None,
+    name_shared: Callable[[int, Span], str | None] | None = None,
 ) -> Report:
-    launch = Launch(_shape(grid, "grid"), _shape(block, "block"))
+    blocks = _shape(grid, "grid")
+    launch = Launch(blocks, _shape(block, "block"), _cluster_shape(entry, cluster, blocks), name_shared)
     _check_block(entry, launch.block)
     if not 0 <= shared_bytes <= MAX_SHARED_BYTES:
         raise ArgumentError(f"shared_bytes is {shared_bytes}, and must be from 0 to {MAX_SHARED_BYTES}")
-    memory = AddressSpace()
-    dynamic_shared = memory.allocate("dynamic shared memory", "shared", shared_bytes)
+    memory = AddressSpace(is_tight=any(line.spelling.startswith("wgmma") for line in entry.statements))
+    dynamic_shared = memory.allocate(DYNAMIC_SHARED, "shared", shared_bytes)
     program = Program(launch, memory, dynamic_shared, entry)
-    _bind(program, entry, args)
+    _bind(program, entry, args, names)
     with np.errstate(all="ignore"):
         for statement in entry.statements:
             program.decode(statement, DECODERS)
-        _run_blocks(program)
+        watch_registers(program)
+        _run_clusters(program)
     return _report(program.instructions)
 
 
@@ -99,15 +115,36 @@ def _check_block(entry: Entry, block: Shape) -> None:
         raise ArgumentError(f"a block of {entry.name} has at most {limit} threads, not {math.prod(block)}")
 
 
-def _bind(program: Program, entry: Entry, args: Sequence[Any]) -> None:
+def _cluster_shape(entry: Entry, given: int | Sequence[int] | None, grid: Shape) -> Shape:
+    if given is None and entry.needs_cluster and not entry.required_cluster:
+        raise ArgumentError(f"{entry.name} must be launched with the size of its clusters")
+    shape = _shape((entry.required_cluster or 1) if given is None else given, "cluster")
+    if entry.required_cluster and _shape(entry.required_cluster, ".reqnctapercluster") != shape:
+        raise ArgumentError(f"{entry.name} needs a cluster of {entry.required_cluster}, not {shape}")
+    limit = min(MAX_CLUSTER, entry.largest_cluster or MAX_CLUSTER)
+    if math.prod(shape) > limit:
+        raise ArgumentError(f"a cluster of {entry.name} has at most {limit} blocks, not {math.prod(shape)}")
+    if any(map(operator.mod, grid, shape)):
+        raise ArgumentError(f"the grid {grid} is not made of whole clusters of {shape} blocks")
+    return shape
+
+
+def _bind(program: Program, entry: Entry, args: Sequence[Any], names: Sequence[str] | None) -> None:
     if len(args) != len(entry.parameters):
         raise ArgumentError(
             f"{entry.name} takes {len(entry.parameters)} arguments, but got {len(args)}",
             hint="Triton adds two pointers after the kernel's own parameters: pass None for them",
         )
-    pointers = _map_arrays(program.memory, {i: a for i, a in enumerate(args) if isinstance(a, np.ndarray)})
+    if names is not None and len(names) != len(args):
+        raise ArgumentError(f"there are {len(names)} names for {len(args)} arguments")
+    unwrapped = (argument.array if isinstance(argument, TensorMap) else argument for argument in args)
+    arrays = {i: array for i, array in enumerate(unwrapped) if isinstance(array, np.ndarray)}
+    pointers = _map_arrays(program.memory, arrays, names)
     for i, (parameter, argument) in enumerate(zip(entry.parameters, args, strict=True)):
-        value = np.uint64(pointers.get(i, 0)) if i in pointers or argument is None else argument
+        if isinstance(argument, TensorMap):
+            value = argument.encode(pointers[i])
+        else:
+            value = np.uint64(pointers.get(i, 0)) if i in pointers or argument is None else argument
         data = np.frombuffer(_as_bytes(i, parameter, value), np.uint8)
         program.variables[parameter] = program.memory.allocate(parameter.name, "param", len(data), data)
 
@@ -117,7 +154,7 @@ def _as_bytes(position: int, parameter: Variable, value: object) -> bytes:
     if not isinstance(value, np.generic):
         raise ArgumentError(
             f"{described} cannot be a {type(value).__name__}",
-            hint="pass a NumPy array, None, or a NumPy scalar such as np.int32(5)",
+            hint="pass a NumPy array, None, a TensorMap, or a NumPy scalar such as np.int32(5)",
         )
     if value.nbytes != parameter.size_bytes:
         raise ArgumentError(f"{described} has {parameter.size_bytes} bytes, but got {value.nbytes}")
@@ -126,7 +163,9 @@ def _as_bytes(position: int, parameter: Variable, value: object) -> bytes:
     return value.tobytes()
 
 
-def _map_arrays(memory: AddressSpace, arrays: dict[int, Array]) -> dict[int, int]:
+def _map_arrays(
+    memory: AddressSpace, arrays: dict[int, Array], names: Sequence[str] | None
+) -> dict[int, int]:
     """Give each array an address. Arrays that overlap share a region, so that their races are seen."""
     groups: list[list[int]] = []
     bounds = {i: byte_bounds(array) for i, array in arrays.items()}
@@ -146,35 +185,41 @@ def _map_arrays(memory: AddressSpace, arrays: dict[int, Array]) -> dict[int, int
         owner = arrays[group[0]].base
         skew = (low - byte_bounds(owner)[0]) % _ALLOCATION_ALIGNMENT if isinstance(owner, np.ndarray) else 0
         name = "argument " + " and ".join(map(str, sorted(group)))
+        name = " and ".join(dict.fromkeys(names[i] for i in sorted(group))) if names else name
         base = memory.allocate(name, "global", high - low, data, skew).base
         pointers |= {i: base + arrays[i].ctypes.data - low for i in group}
     return pointers
 
 
-def _start_block(program: Program, index: int) -> Scheduler:
-    launch, values = program.launch, list(program.values)
-    for number, coordinate in zip(program.block_index_slots, coordinates(index, launch.grid), strict=True):
-        values[number] = np.full(program.width, coordinate, np.uint32)
+def _start_cluster(program: Program, index: int) -> ClusterScheduler:
+    launch, size = program.launch, math.prod(program.launch.cluster)
+    cluster = Cluster(Timeline(index, size * program.width, launch.releases))
+    x, y, z = map(operator.floordiv, launch.grid, launch.cluster)
+    corner = np.multiply(coordinates(index, (x, y, z)), launch.cluster)
     live = np.arange(program.width) < math.prod(launch.block)
-    block = Block(launch, index, values, dict(program.undefined), program.memory.regions, live)
-    return Scheduler(block, program.instructions)
+    for rank in range(size):
+        x, y, z = (corner + coordinates(rank, launch.cluster)).tolist()
+        number = x + launch.grid[0] * (y + launch.grid[1] * z)
+        values, undefined = program.initial_values((x, y, z)), dict(program.undefined)
+        cluster.blocks.append(Block(launch, cluster, number, values, undefined, program.memory.regions, live))
+    return ClusterScheduler([Scheduler(block, program.instructions) for block in cluster.blocks])
 
 
-def _run_blocks(program: Program) -> None:
-    """One block at a time, except that a block which waits lets the others run."""
-    waiting: list[Scheduler] = []
-    for index in range(math.prod(program.launch.grid)):
-        scheduler = _start_block(program, index)
+def _run_clusters(program: Program) -> None:
+    """One cluster at a time, except that one which polls lets the others run."""
+    waiting: list[ClusterScheduler] = []
+    for index in range(math.prod(program.launch.grid) // math.prod(program.launch.cluster)):
+        scheduler = _start_cluster(program, index)
         scheduler.resume()
-        if scheduler.block.live.any():
-            if not (scheduler.resting.any() or scheduler.spinning.any()):
+        if not scheduler.is_done:
+            if not scheduler.is_polling:
                 raise scheduler.deadlock()
             waiting.append(scheduler)
     while waiting:
         progress = [scheduler.resume() for scheduler in waiting]
         if not any(progress):
             raise waiting[0].deadlock()
-        waiting = [scheduler for scheduler in waiting if scheduler.block.live.any()]
+        waiting = [scheduler for scheduler in waiting if not scheduler.is_done]
 
 
 def _report(instructions: Sequence[Instruction]) -> Report:

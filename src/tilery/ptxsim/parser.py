@@ -21,6 +21,10 @@ _TOKEN = re.compile(
 )
 _INTEGER = re.compile(r"-?(0[xX][\da-fA-F]+|0[bB][01]+|(0[0-7]*)|[1-9]\d*)U?")
 _SPACES = (".global", ".shared", ".const", ".local", ".param")
+_LAUNCH_DIRECTIVES = (
+    ".reqntid", ".maxntid", ".minnctapersm", ".maxnreg",
+    ".reqnctapercluster", ".maxclusterrank", ".explicitcluster",
+)  # fmt: skip
 _Item = TypeVar("_Item")
 _Tokens: TypeAlias = list[tuple[str, int]]
 # No label in the text can have this name.
@@ -30,6 +34,8 @@ _RETURN = "<return>"
 class Address(NamedTuple):
     base: str
     offset: int
+    coordinates: tuple[str, ...] = ()
+    """Of a box in the tensor whose map is at the address."""
 
 
 Operand: TypeAlias = str | Address | list[str]
@@ -50,8 +56,8 @@ class Variable:
     initial: list[str]
 
 
-Scope: TypeAlias = ChainMap[str, Register | Variable | int]
-"""What each name stands for. A label stands for the index of its statement."""
+Scope: TypeAlias = ChainMap[str, Register | Variable | int | tuple[str, ...]]
+"""What each name stands for. A label stands for the index of its statement, or for a list of labels."""
 
 
 @dataclass
@@ -71,6 +77,10 @@ class Entry:
     required_block: tuple[int, ...] | None = None
     largest_block: tuple[int, ...] | None = None
     uses_dynamic_shared: bool = False
+    required_cluster: tuple[int, ...] | None = None
+    largest_cluster: int | None = None
+    needs_cluster: bool = False
+    architecture: str = ""
 
 
 def parse(ptx: str, file: str = "<ptx>") -> dict[str, Entry]:
@@ -99,6 +109,7 @@ class _Parser:
         self.file = file
         self.tokens = _tokens(ptx)
         self.token, self.line = next(self.tokens)
+        self.architecture = ""
         self.files: dict[int, str] = {}
         self.globals: Scope = ChainMap()
         self.functions: dict[str, _Tokens] = {}
@@ -178,7 +189,7 @@ class _Parser:
             if self.accept(".version"):
                 self.word()
             elif self.accept(".target"):
-                self.several(self.word)
+                self.architecture = self.several(self.word)[0]
             elif self.accept(".address_size"):
                 self.expect("64")
             elif self.accept(".file"):
@@ -242,13 +253,19 @@ class _Parser:
         return self.several(lambda: self.variable(scope), ")") if self.accept("(") else []
 
     def entry(self, scope: Scope) -> Entry:
-        entry = Entry(self.word(), self.parameters(scope))
-        while directive := self.accept(".reqntid", ".maxntid", ".minnctapersm", ".maxnreg"):
-            sizes = tuple(self.several(self.number))
+        entry = Entry(self.word(), self.parameters(scope), architecture=self.architecture)
+        while directive := self.accept(*_LAUNCH_DIRECTIVES):
+            sizes = () if directive == ".explicitcluster" else tuple(self.several(self.number))
             if directive == ".reqntid":
                 entry.required_block = sizes
             elif directive == ".maxntid":
                 entry.largest_block = sizes
+            elif directive == ".reqnctapercluster":
+                entry.required_cluster = sizes
+            elif directive == ".maxclusterrank":
+                entry.largest_cluster = sizes[0]
+            elif directive == ".explicitcluster":
+                entry.needs_cluster = True
         self.expect("{")
         self.body(entry.statements, scope)
         entry.uses_dynamic_shared = any(isinstance(v, Variable) and not v.size_bytes for v in scope.values())
@@ -303,7 +320,10 @@ class _Parser:
         guard = self.word() if self.accept("@") else None
         spelling = self.word()
         if guard is None and self.accept(":"):
-            scope[spelling] = len(statements)
+            if self.accept(".branchtargets"):
+                scope[spelling] = tuple(self.several(self.word, ";"))
+            else:
+                scope[spelling] = len(statements)
             return
         while self.token.startswith("."):
             spelling += self.advance()
@@ -341,9 +361,12 @@ class _Parser:
             return self.several(self.word, "}" if opener == "{" else ")")
         if self.accept("["):
             address = self.address()
+            if self.accept(","):
+                self.expect("{")
+                address = address._replace(coordinates=tuple(self.several(self.word, "}")))
             self.expect("]")
             return address
-        base, offset = self.address()
+        base, offset, _ = self.address()
         if offset:
             return Address(base, offset)
         return [base, self.word()] if self.accept("|") else base

@@ -13,8 +13,19 @@ from typing import NamedTuple
 import numpy as np
 
 from tilery.errors import Span
-from tilery.ptxsim.ordering import Ordering
+from tilery.ptxsim.ordering import ORDERED, PROXIES, Ordering
 from tilery.ptxsim.scalars import Array
+
+_FEW_PAIRS = 1 << 15
+
+
+class Engine(NamedTuple):
+    """What carries out an asynchronous access. With no `agent`, it is in flight until its thread waits."""
+
+    name: str
+    advice: str
+    agent: int | None = None
+    has_own_proxy: bool = True
 
 
 @dataclass(slots=True, eq=False)
@@ -23,26 +34,65 @@ class Access:
 
     span: Span
     block: int
+    cluster: int
     threads: Array
     addresses: Array
     size_bytes: int
     writes: bool
     scope: str | None
-    """Whom an atomic or volatile access is atomic with: "cta" or "gpu"."""
+    """Whom an atomic or volatile access is atomic with: "cta", "cluster" or "gpu"."""
+    engine: Engine | None
+    actors: Array
     times: Array
+    began: int
     latest: int
+    """When the last of them ended, for a barrier of their block to order them."""
     displaced: tuple[int, ...] = ()
+    is_plain: bool = False
+    """Whether this and all that it displaced are synchronous accesses by one block."""
+    needs_proxy_fence: bool = True
+
+    @property
+    def has_own_proxy(self) -> bool:
+        return self.engine is not None and self.engine.has_own_proxy
+
+    def is_atomic_with(self, other: Access) -> bool:
+        if not (self.scope and other.scope and self.cluster == other.cluster):
+            return False
+        return self.block == other.block or "cta" not in (self.scope, other.scope)
+
+    def precede(self, chosen: Array, threads: Array, ordering: Ordering, row: int = ORDERED) -> Array:
+        """Whether each of the `chosen` accesses comes before what one of `threads` does now."""
+        actors = self.actors[chosen]
+        ordered = ordering.comes_after(threads, self.cluster, actors, self.times[chosen], row)
+        if self.engine and not self.engine.has_own_proxy and self.engine.agent is None and not ordered.all():
+            # An mbarrier can also tell that a thread's `cp.async` unit has got past a copy.
+            units, times = actors + ordering.timeline.threads, np.full(len(actors), self.began)
+            ordered |= ordering.comes_after(threads, self.cluster, units, times, row)
+        return ordered
 
 
 class Race(NamedTuple):
     later_index: int
     earlier: Access
     earlier_index: int
+    lacks_only_proxy_fence: bool = False
 
 
 def _distinct(numbers: Array) -> list[int]:
     low, high = int(numbers.min()), int(numbers.max())
     return [number for number in ([low] if low == high else np.unique(numbers).tolist()) if number]
+
+
+def _equal_pairs(a: Array, b: Array) -> tuple[Array, ...]:
+    """Every `i` and `j` with `a[i] == b[j]`."""
+    if len(a) * len(b) <= _FEW_PAIRS:
+        return np.nonzero(a[:, None] == b)
+    order = b.argsort(kind="stable")
+    starts = b[order].searchsorted(a)
+    counts = b[order].searchsorted(a, "right") - starts
+    i = np.arange(len(a)).repeat(counts)
+    return i, order[np.arange(len(i)) + (starts + counts - counts.cumsum())[i]]
 
 
 class Shadow:
@@ -69,6 +119,10 @@ class Shadow:
                     last[places] = 0
         last = self.last[own_class]
         access.displaced = tuple(tolerated if own_class == (True, False) else _distinct(last[places]))
+        access.is_plain = not access.engine and all(
+            earlier.is_plain and earlier.block == access.block
+            for earlier in map(self.accesses.__getitem__, access.displaced)
+        )
         last[places] = number = len(self.accesses) + 1
         self.accesses[number] = access
         return None
@@ -84,27 +138,33 @@ class Shadow:
             if is_idle and earlier.block != access.block:
                 tolerated.append(number)  # What it displaced stays within reach through it.
                 continue
-            is_settled = earlier.block == access.block and earlier.latest < ordering.floor
-            if is_settled and (not earlier.displaced or (self.is_shared and not earlier.writes)):
+            needs_fence = access.has_own_proxy and earlier.writes and not earlier.has_own_proxy
+            needs_fence &= earlier.needs_proxy_fence
+            is_settled = earlier.block == access.block and earlier.latest < ordering.floor and not needs_fence
+            if is_settled and (
+                not earlier.displaced or (self.is_shared and earlier.is_plain and not earlier.writes)
+            ):
                 continue
             size = 1 << (max(access.size_bytes, earlier.size_bytes) - 1).bit_length()
-            ours, theirs = np.nonzero((access.addresses // size)[:, None] == earlier.addresses // size)
+            ours, theirs = _equal_pairs(access.addresses // size, earlier.addresses // size)
             gaps = access.addresses[ours] - earlier.addresses[theirs]
             overlap = (gaps < earlier.size_bytes) & (gaps > -access.size_bytes)
             if not overlap.any():
                 continue
             numbers += [displaced for displaced in earlier.displaced if displaced not in seen]
             seen.update(earlier.displaced)
-            racing = overlap & ~ordering.comes_after(
-                access.threads[ours], earlier.block, earlier.threads[theirs], earlier.times[theirs]
-            )
+            threads = access.threads[ours]
+            row = PROXIES["shared" if self.is_shared else "global"] if needs_fence else ORDERED
+            racing = overlap & ~earlier.precede(theirs, threads, ordering, row)
             if racing.any() or (access.scope and not earlier.scope):
                 tolerated.append(number)
-            if access.scope and earlier.scope and access.block == earlier.block:
+            if access.is_atomic_with(earlier):
                 continue
             if changed is not None and racing.any():
                 offsets = gaps[:, None] + np.arange(access.size_bytes)
                 racing &= (changed[ours] & (offsets >= 0) & (offsets < earlier.size_bytes)).any(axis=1)
             if racing.any():
-                return Race(int(ours[racing.argmax()]), earlier, int(theirs[racing.argmax()]))
+                unordered = racing & ~earlier.precede(theirs, threads, ordering)
+                i = (unordered if unordered.any() else racing).argmax()
+                return Race(int(ours[i]), earlier, int(theirs[i]), not unordered.any())
         return tolerated

@@ -12,10 +12,15 @@ from tilery.ptxsim.scalars import Array
 WINDOW_BYTES = 1 << 40
 WINDOWS = {space: i * WINDOW_BYTES for i, space in enumerate(["global", "shared", "local", "const", "param"])}
 """Where each state space starts among generic addresses."""
+RANK_SHIFT = 24
+"""Above these bits, a shared address has 0 for the thread's own block, or else one more than a rank."""
+DYNAMIC_SHARED = "dynamic shared memory"
 
 _GLOBAL_SPACING = 1 << 44
 # A multiple of every alignment and of the span of the banks.
 _SPACING = 4096
+# A matrix descriptor reaches only the first 256 KiB, so its kernel has less room for gaps.
+_TIGHT_SPACING = 1024
 
 
 @dataclass(eq=False)
@@ -29,6 +34,9 @@ class Region:
     undefined: Array | None = None
     shadow: Shadow | None = None
 
+    def holds(self, low: int, high: int) -> bool:
+        return self.base <= low and high <= self.base + self.size_bytes
+
     def instantiate(self, width: int) -> Region:
         """The region as a new block of `width` threads sees it."""
         if self.space not in ("shared", "local"):
@@ -40,14 +48,15 @@ class Region:
 
 
 class AddressSpace:
-    def __init__(self) -> None:
+    def __init__(self, is_tight: bool) -> None:
+        self.spacing = _TIGHT_SPACING if is_tight else _SPACING
         self.regions: list[Region] = []
 
     def allocate(
         self, name: str, space: str, size_bytes: int, data: Array | None = None, skew: int = 0
     ) -> Region:
         """A new region that starts `skew` bytes past a well-aligned address."""
-        spacing = _GLOBAL_SPACING if space == "global" else _SPACING
+        spacing = _GLOBAL_SPACING if space == "global" else self.spacing
         ends = [region.base + region.size_bytes for region in self.regions if region.space == space]
         base = (max(ends, default=WINDOWS[space]) // spacing + 2) * spacing + skew
         region = Region(name, space, base, size_bytes)

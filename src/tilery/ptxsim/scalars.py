@@ -28,6 +28,10 @@ class Type(NamedTuple):
         return self.dtype.kind == "i"
 
     @property
+    def largest(self) -> float:
+        return (2 - 2.0 ** (1 - self.precision)) * 2.0**self.max_exponent
+
+    @property
     def element(self) -> Type:
         return TYPES[self.name.removesuffix("x2")]
 
@@ -39,6 +43,10 @@ TYPES = {
 } | {
     name: Type(name, bits, np.dtype(f"u{bits // 8}"), precision, max_exponent)
     for name, bits, precision, max_exponent in [
+        ("e4m3", 8, 4, 7),
+        ("e4m3x2", 16, 4, 7),
+        ("e5m2", 8, 3, 15),
+        ("e5m2x2", 16, 3, 15),
         ("f16", 16, 11, 15),
         ("f16x2", 32, 11, 15),
         ("bf16", 16, 8, 127),
@@ -60,8 +68,24 @@ ROUNDINGS: dict[str, Callable[[Array], Array]] = {
 }
 
 
+def _e4m3_value(bits: int) -> float:
+    """It has no infinity, and only its last code is NaN."""
+    exponent, fraction = bits >> 3 & 15, bits & 7
+    size = np.nan if bits & 0x7F == 0x7F else (fraction + 8 * bool(exponent)) * 2.0 ** (max(exponent, 1) - 10)
+    return -size if bits >> 7 else size
+
+
+with np.errstate(invalid="ignore"):
+    _BYTE_VALUES = {
+        "e4m3": np.array([_e4m3_value(bits) for bits in range(256)]),
+        "e5m2": (np.arange(256, dtype=np.uint16) << 8).view(np.float16).astype(np.float64),
+    }
+
+
 def widen(bits: Array, type: Type) -> Array:
     """The float64 values of a float type's bits."""
+    if type.bits == 8:
+        return np.asarray(_BYTE_VALUES[type.name][bits])
     if type.name == "bf16":
         bits = bits.astype(np.uint32) << 16
     elif type.name == "tf32":
@@ -73,10 +97,15 @@ def narrow(x: Array, type: Type, rounding: str = "rn") -> Array:
     """The bits of float64 values, rounded once to a float type."""
     if type is F64:
         return x.view(np.uint64)
-    if rounding != "rn" or type.name in ("bf16", "tf32"):
+    if rounding != "rn" or type.name in ("bf16", "tf32", *_BYTE_VALUES):
         quantum = np.maximum(np.frexp(x)[1], 2 - type.max_exponent) - type.precision
         rounded = np.ldexp(ROUNDINGS[rounding](np.ldexp(x, -quantum)), quantum)
-        largest = (2 - 2.0 ** (1 - type.precision)) * 2.0**type.max_exponent
+        if type.bits == 8:
+            # PTX has only conversions that saturate.
+            finite = _BYTE_VALUES[type.name][:128][np.isfinite(_BYTE_VALUES[type.name][:128])]
+            codes = finite[:-1].searchsorted(np.abs(rounded)) | np.signbit(x) << 7
+            return np.where(np.isnan(x), 0x7F, codes).astype(np.uint8)
+        largest = type.largest
         low = -largest if rounding in ("rz", "rp") else -np.inf
         high = largest if rounding in ("rz", "rm") else np.inf
         x = np.where(np.isinf(x), x, np.clip(rounded, low, high))

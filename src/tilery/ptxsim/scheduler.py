@@ -8,12 +8,24 @@ from typing import NamedTuple
 import numpy as np
 
 from tilery.errors import Span
-from tilery.ptxsim.block import LANE_BITS, WARP, Active, Block, Instruction, name_threads, warp_bits
+from tilery.ptxsim.block import (
+    LANE_BITS,
+    WARP,
+    WARPGROUP,
+    Active,
+    Block,
+    Instruction,
+    name_threads,
+    warp_bits,
+)
+from tilery.ptxsim.exits import leave
 from tilery.ptxsim.faults import SimulationError, unsupported
 from tilery.ptxsim.scalars import Array
 
 # In turns of a loop: how often it is examined for spinning, and how often one that polls gives way.
 _SPIN_PERIOD, _REST_PERIOD = 2, 32
+# How often the waits that may give up do so with nothing changing, before that is called a deadlock.
+_TIMEOUTS = 64
 
 
 class _Snapshot(NamedTuple):
@@ -37,7 +49,7 @@ class Scheduler:
     def resume(self) -> bool:
         """Run until every thread has exited or waits, and say whether any ran."""
         block, has_run = self.block, False
-        self.resting[:] = False
+        self._settle()
         while True:
             if self.spun_at != block.launch.changes:
                 self.spinning[:], self.spun_at = False, block.launch.changes
@@ -48,7 +60,7 @@ class Scheduler:
             has_run, counter = True, int(ready.min())
             mask = awake & (self.counters == counter)
             if counter == len(self.instructions):
-                block.live = block.live & ~mask
+                leave(block, mask)
                 self.gathering[:] = False
                 self._settle()
                 continue
@@ -59,18 +71,20 @@ class Scheduler:
     def _run(self, start: int, stop: int, mask: Array) -> None:
         """Run the threads of `mask` until they branch, block, or catch up with others at `stop`."""
         block = self.block
-        live_count = int(np.count_nonzero(block.live))
-        group = Active(mask, live_count)
+        group = block.activate(mask)
         try:
             for counter in range(start, stop):
                 instruction, active = self.instructions[counter], group
                 if instruction.guard:
+                    block.running = group.bits
                     block.require_defined(instruction.guard, group.threads, "branches on")
                     passes = block.get(instruction.guard) != instruction.guard_is_negated
-                    active = Active(mask & passes, live_count)
+                    active = block.activate(mask & passes)
+                block.running = active.bits
                 held = self._held(instruction, active) if instruction.members else None
                 if held is not None:
-                    active, group = Active(active.mask & ~held, live_count), Active(mask & ~held, live_count)
+                    active, group = block.activate(active.mask & ~held), block.activate(mask & ~held)
+                    block.running = active.bits
                 instruction.executions += group.warps
                 if instruction.step and active.warps:
                     instruction.step(block, active)
@@ -80,6 +94,9 @@ class Scheduler:
                     if held is not None:
                         self.counters[held] = counter
                         self.gathering |= held
+                    if instruction.table:
+                        index, targets = instruction.table
+                        self.counters[active.mask] = targets[block.get(index)[active.mask]]
                     if jumps and instruction.target is not None:
                         self.counters[active.mask] = instruction.target
                         if instruction.target <= counter:
@@ -103,7 +120,12 @@ class Scheduler:
             raise SimulationError(message, kind="deadlock", hint="name every lane that runs the instruction")
         if active.is_all or instruction.meets_anywhere:
             return None
-        held = active.mask & (members & warp_bits(block.live & ~active.mask) != 0)
+        absent = block.live & ~active.mask
+        if instruction.is_for_warpgroup:
+            starts = np.arange(0, block.width, WARPGROUP)
+            held = active.mask & np.logical_or.reduceat(absent, starts).repeat(WARPGROUP)[: block.width]
+        else:
+            held = active.mask & (members & warp_bits(absent) != 0)
         return held if held.any() else None
 
     def _settle(self) -> None:
@@ -115,42 +137,115 @@ class Scheduler:
     def _turn(self, counter: int, mask: Array) -> None:
         """After a backward branch. A turn that changes no register and no memory would repeat for ever."""
         block = self.block
+        changes = block.launch.changes + block.timeouts
         self.turns[counter] += 1
         if before := self.snapshots.pop(counter, None):
             pairs = zip([mask, self.counters, *block.values], before.state, strict=True)
-            if before.changes == block.launch.changes and all(a is b or (a == b).all() for a, b in pairs):
+            if before.changes == changes and all(a is b or (a == b).all() for a, b in pairs):
                 self.spinning |= mask
                 self.spun_at = block.launch.changes
             elif before.polls != block.polls and self.turns[counter] % _REST_PERIOD == 1:
                 self.resting |= mask
         elif self.turns[counter] % _SPIN_PERIOD == 0:
             state = [mask, self.counters.copy(), *block.values]
-            self.snapshots[counter] = _Snapshot(state, block.launch.changes, block.polls)
+            self.snapshots[counter] = _Snapshot(state, changes, block.polls)
 
-    def deadlock(self) -> SimulationError:
+    def time_out(self) -> bool:
+        block = self.block
+        ended = [key for key, wait in block.waits.items() if wait.time_out(block)]
+        block.waits = {key: wait for key, wait in block.waits.items() if key not in ended}
+        block.timeouts += bool(ended)
+        return bool(ended)
+
+    def plights(self) -> list[tuple[Span, str]]:
+        """Who waits where, and for what."""
         block = self.block
         parts: list[tuple[Span, str]] = [
             part for wait in block.waits.values() for part in wait.describe(block)
         ]
         opcodes = []
         for mask, plight in [
-            (self.gathering, "waiting at {} for other lanes of the warp"),
+            (self.gathering, "waiting at {} for other lanes of the {}"),
             (self.spinning, "in a loop that changes nothing, and that no other thread can end"),
         ]:
             for counter in np.unique(self.counters[mask]).tolist():
                 instruction = self.instructions[counter]
+                team = "warpgroup" if instruction.is_for_warpgroup else "warp"
                 who = name_threads(np.flatnonzero(mask & (self.counters == counter)))
-                parts.append((instruction.span, f"{who}: {plight.format(instruction.opcode)}"))
+                parts.append((instruction.span, f"{who}: {plight.format(instruction.opcode, team)}"))
                 opcodes += [instruction.opcode] * (mask is self.gathering)
         for opcode in ("shfl", "vote", "redux", "match"):
             if opcodes.count(opcode) > 1:
-                return unsupported(
+                raise unsupported(
                     f"the lanes of one warp meet at different {opcode} instructions", parts[-1][0]
                 )
+        return parts
+
+
+class ClusterScheduler:
+    """Runs the blocks of a cluster in turn."""
+
+    def __init__(self, schedulers: list[Scheduler]) -> None:
+        self.schedulers = schedulers
+        self.cluster, self.launch = schedulers[0].block.cluster, schedulers[0].block.launch
+        self.timeouts, self.timed_out_at = 0, -1
+
+    @property
+    def is_done(self) -> bool:
+        return not any(block.live_count for block in self.cluster.blocks)
+
+    @property
+    def is_polling(self) -> bool:
+        """Whether another cluster may be what it waits for."""
+        return any(scheduler.resting.any() or scheduler.spinning.any() for scheduler in self.schedulers)
+
+    def resume(self) -> bool:
+        """Run until every thread has exited or waits, and say whether any ran."""
+        try:
+            has_run = self._run()
+        except SimulationError as error:
+            if not (suspicion := self.cluster.suspicion):
+                raise
+            read = suspicion.related[0][0] if suspicion.related else suspicion.span
+            is_cause = error.kind == "race" and any(span == read for span, _ in error.related)
+            raise (error if is_cause else suspicion) from None
+        if self.cluster.suspicion:
+            raise self.cluster.suspicion
+        if self.is_done:
+            self.cluster.dissolve()
+        return has_run
+
+    def _run(self) -> bool:
+        has_run = False
+        for scheduler in self.schedulers:
+            scheduler.resting[:] = False
+        while not self.is_done:
+            if sum(scheduler.resume() for scheduler in self.schedulers):
+                has_run = True
+            elif landings := self.cluster.landings:
+                landings.pop(next(iter(landings)))()
+            elif not self._time_out():
+                break
+        return has_run
+
+    def _time_out(self) -> bool:
+        if self.timed_out_at != self.launch.changes:
+            self.timeouts, self.timed_out_at = 0, self.launch.changes
+        self.timeouts += 1
+        return self.timeouts <= _TIMEOUTS and sum(scheduler.time_out() for scheduler in self.schedulers) > 0
+
+    def deadlock(self) -> SimulationError:
+        parts = [(one.block.index, *part) for one in self.schedulers for part in one.plights()]
+        # An mbarrier is the likelier cause of a wait at another barrier than the other way round.
+        first = next((i for i, (_, _, text) in enumerate(parts) if "mbarrier" in text), None)
+        (index, span, text), *rest = parts[first or 0 :] + parts[: first or 0]
+        hint = "every thread that a barrier or a warp-wide instruction counts on must reach it"
+        if first is not None:
+            hint = "check the barrier's arrival count, the bytes that it expects, and the parity of each wait"
         return SimulationError(
-            f"deadlock in block {block.index}: {parts[0][1]}",
+            f"deadlock in block {index}: {text}",
             kind="deadlock",
-            hint="every thread that a barrier or a warp-wide instruction counts on must reach it",
-            span=parts[0][0],
-            related=parts[1:],
+            hint=hint,
+            span=span,
+            related=[(place, f"in block {i}: " * (i != index) + part) for i, place, part in rest],
         )

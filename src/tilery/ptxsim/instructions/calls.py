@@ -83,7 +83,9 @@ def _call(form: Form) -> Step:
     def fail(block: Block, active: Active) -> None:
         thread = active.threads[0]
         message = _Reader(block, instruction, thread).text(load(block, active, first)[0])
-        raise SimulationError(f"{block.name_thread(thread)} fails an assert: {message}", kind="assertion")
+        error = SimulationError(f"{block.name_thread(thread)} fails an assert: {message}", kind="assertion")
+        error.assertion = message
+        raise error
 
     def print_(block: Block, active: Active) -> None:
         counts = []

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +13,8 @@ from tilery.errors import Span
 from tilery.ptxsim.block import WARP, Active, Block, Slot, Step, Wait, name_threads, warp_bits
 from tilery.ptxsim.decoding import Decoder, Form
 from tilery.ptxsim.faults import SimulationError, unsupported
-from tilery.ptxsim.ordering import History
+from tilery.ptxsim.instructions.clusters import cluster_barrier
+from tilery.ptxsim.ordering import News
 from tilery.ptxsim.scalars import PRED, U32, Array
 
 _BARRIERS = 16
@@ -29,7 +31,7 @@ class _Arrival(NamedTuple):
     span: Span
     active: Active
     sleeps: bool
-    news: tuple[Array, History | None] | None
+    news: News | None
     reduction: _Reduction | None
 
 
@@ -60,11 +62,11 @@ class _Barrier(Wait):
                 hint="give each group of warps its own barrier",
             )
         votes = [arrival.reduction.votes for arrival in sleepers if arrival.reduction]
+        if self.count and sleepers:
+            news = reduce(News.join, filter(None, (arrival.news for arrival in self.arrivals)))
+            block.ordering.learn(np.concatenate([sleeper.active.threads for sleeper in sleepers]), news)
         for sleeper in sleepers:
             block.asleep[sleeper.active.threads] = False
-            for arrival in self.arrivals:
-                if arrival.news:
-                    block.ordering.learn(sleeper.active.threads, arrival.news)
             if sleeper.reduction:
                 outcome = _REDUCTIONS[sleeper.reduction.operation](np.concatenate(votes))
                 block.put(sleeper.reduction.result, np.full(block.width, outcome), sleeper.active)
@@ -129,6 +131,8 @@ def _barrier(form: Form) -> Step:
     instruction.may_block = True
     if form.take("warp"):
         return _warp_barrier(form)
+    if form.take("cluster"):
+        return cluster_barrier(form)
     form.take("cta")
     if form.opcode == "bar" or form.take("aligned"):
         instruction.members = form.constant(-1, U32)
@@ -171,7 +175,7 @@ def _barrier(form: Form) -> Step:
             block.require_defined(slot, active.threads, "gives a barrier")
         numbers = block.get(name)
         for number in set(numbers[active.threads].tolist()):
-            arrive(block, Active(active.mask & (numbers == number), int(block.live.sum())), number)
+            arrive(block, block.activate(active.mask & (numbers == number)), number)
 
     return step
 
@@ -182,6 +186,25 @@ def _branch(form: Form) -> None:
     if not isinstance(target := form.statement.scope.get(label), int):
         raise form.refuse(f"there is no label {label}")
     form.instruction.target = target
+
+
+def _indexed_branch(form: Form) -> Step:
+    form.need("idx")
+    form.take("uni")
+    index, scope = form.source(U32), form.statement.scope
+    labels = scope.get(form.vector(1)[0])
+    if not isinstance(labels, tuple) or not all(isinstance(scope.get(label), int) for label in labels):
+        raise form.refuse("it needs a list of labels")
+    form.instruction.table = index, np.array([scope[label] for label in labels])
+
+    def check(block: Block, active: Active) -> None:
+        block.require_defined(index, active.threads, "branches on")
+        if (beyond := active.mask & (block.get(index) >= len(labels))).any():
+            message = f"{block.name_thread(beyond.argmax())} branches beyond a list of {len(labels)} labels"
+            raise SimulationError(message, kind="out_of_bounds")
+
+    form.instruction.may_block = True
+    return check
 
 
 def _exit(form: Form) -> None:
@@ -198,12 +221,33 @@ def _sleep(form: Form) -> None:
     form.source(form.type(["u32"]))
 
 
+def _set_register_limit(form: Form) -> None:
+    """Registers are not scarce here."""
+    form.need_hopper()
+    form.need("inc", "dec")
+    form.need("sync")
+    form.need("aligned")
+    form.need("u32")
+    if form.immediate() not in range(24, 257, 8):
+        raise form.refuse("the count is a multiple of 8 from 24 to 256")
+    form.instruction.members, form.instruction.is_for_warpgroup = form.constant(-1, U32), True
+
+
+def _depend_on_grid(form: Form) -> None:
+    """Launches never overlap here."""
+    form.need_hopper()
+    form.need("launch_dependents", "wait")
+
+
 DECODERS: dict[str, Decoder] = {
     "bra": _branch,
+    "brx": _indexed_branch,
     "ret": _exit,
     "exit": _exit,
     "trap": lambda _: _trap,
     "nanosleep": _sleep,
+    "setmaxnreg": _set_register_limit,
+    "griddepcontrol": _depend_on_grid,
     "bar": _barrier,
     "barrier": _barrier,
 }

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ import numpy as np
 from tilery.ptxsim.block import Slot, Step
 from tilery.ptxsim.decoding import Decoder, Form, all_or_none, compute, moving
 from tilery.ptxsim.instructions.floats import FLOATS, MODES, clamping
-from tilery.ptxsim.regions import WINDOW_BYTES, WINDOWS
+from tilery.ptxsim.regions import RANK_SHIFT, WINDOW_BYTES, WINDOWS
 from tilery.ptxsim.scalars import (
     F32,
     F64,
@@ -28,6 +28,7 @@ from tilery.ptxsim.scalars import (
 )
 
 _FLOATS = ("f16", "bf16", "f32", "f64")
+_BYTE_PAIRS = ("e4m3x2", "e5m2x2")
 _TO_WHOLE = [f"{mode}i" for mode in MODES]
 _ORDERS: dict[str, Callable[[Array, Array], Any]] = {
     "eq": np.equal,
@@ -66,6 +67,7 @@ def _pack(*parts: Array) -> Array:
 
 def _move(form: Form) -> Step:
     type = form.type()
+    form.program.moves.append(form.instruction)
     count = max((len(operand) for operand in form.operands if isinstance(operand, list)), default=1)
     if count == 1:
         return compute(_same, [form.destination(type)], form.sources(type), moving(_same, 1))
@@ -101,7 +103,29 @@ def _convert_integer(form: Form, to: Type, of: Type) -> Step:
     )
 
 
+def _convert_bytes(form: Form) -> Step:
+    """To or from a pair of 8-bit floats."""
+    form.need("rn")
+    to = form.type([*_BYTE_PAIRS, "f16x2"])
+    of = form.type(["f32", "f16x2"] if to.bits == 16 else _BYTE_PAIRS)
+    if to.bits == 16:
+        form.need("satfinite")
+    prepare = clamping(form, lambda a: widen(a, of.element))
+
+    def elements(inputs: Sequence[Array]) -> Array:
+        return (_pack(*inputs[::-1]) if of is F32 else inputs[0]).view(of.element.dtype)
+
+    return compute(
+        lambda *inputs: narrow(prepare(elements(inputs)), to.element).view(to.dtype),
+        [form.destination(to)],
+        form.sources(*[of] * (2 if of is F32 else 1)),
+        lambda _, masks: all_or_none(elements(masks)).astype(to.element.dtype).view(to.dtype),
+    )
+
+
 def _convert(form: Form) -> Step:
+    if form.has(_BYTE_PAIRS):
+        return _convert_bytes(form)
     to, of = form.type([*INTEGERS, *_FLOATS, "f16x2", "bf16x2", "tf32"]), form.type([*INTEGERS, *_FLOATS])
     if not (to.precision or of.precision):
         return _convert_integer(form, to, of)
@@ -126,9 +150,10 @@ def _convert(form: Form) -> Step:
     if to is F64 and of.bits == 64 and rounding != "rn":
         raise form.refuse("float64 results round only to nearest")
     prepare = clamping(form, (lambda a: ROUNDINGS[whole[:2]](value(a))) if whole else value)
+    limit = to.largest if form.take("satfinite") else None
 
     def convert(a: Array) -> Array:
-        bits = narrow(prepare(a), to.element, rounding)
+        bits = narrow(np.clip(prepare(a), -limit, limit) if limit else prepare(a), to.element, rounding)
         return narrow(flush_subnormals(widen(bits, to), to), to) if flushes and to is F32 else bits
 
     if to.element is to:
@@ -142,7 +167,8 @@ def _convert(form: Form) -> Step:
 
 
 def _convert_address(form: Form) -> Step:
-    sign, window = -1 if form.take("to") else 1, WINDOWS.get(form.space(*WINDOWS) or "")
+    sign = -1 if form.take("to") else 1
+    window = WINDOWS.get((form.space(*WINDOWS) or "").removesuffix("::cluster"))
     if window is None:
         raise form.refuse("it needs a state space")
     type, shift = form.type(["u64"]), np.uint64(sign * window % 2**64)
@@ -192,14 +218,18 @@ def _set(form: Form) -> Step:
 
 
 def _is_in_space(form: Form) -> Step:
-    space = form.need("global", "shared", "local", "const")
+    space = form.need("global", "shared", "shared::cta", "shared::cluster", "local", "const", "param")
 
     def test(address: Array) -> Any:
         windows = {
             name: address // WINDOW_BYTES == start // WINDOW_BYTES for name, start in WINDOWS.items() if start
         }
+        windows["shared::cluster"] = windows["shared"]
+        windows["shared"] = windows["shared::cta"] = address >> RANK_SHIFT == WINDOWS["shared"] >> RANK_SHIFT
         return (
-            windows[space] if space in windows else ~(windows["shared"] | windows["local"] | windows["const"])
+            windows[space]
+            if space in windows
+            else ~(windows["shared::cluster"] | windows["local"] | windows["const"])
         )
 
     return compute(test, [form.destination(PRED)], form.sources(U64))

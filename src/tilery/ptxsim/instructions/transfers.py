@@ -1,4 +1,4 @@
-"""Loads, stores, atomics, fences and asynchronous copies."""
+"""Loads, stores, atomics and fences."""
 
 from __future__ import annotations
 
@@ -7,19 +7,19 @@ from typing import Any
 
 import numpy as np
 
-from tilery.ptxsim.block import Active, Block, Copy, Slot, Step, Undefined
+from tilery.ptxsim.block import Active, Block, Slot, Step, Undefined
 from tilery.ptxsim.decoding import Decoder, Form, compute
 from tilery.ptxsim.faults import SimulationError
 from tilery.ptxsim.instructions.floats import FLOATS, on_bits
-from tilery.ptxsim.memory import Piece, Pointer, locate
-from tilery.ptxsim.ordering import IN_FLIGHT
-from tilery.ptxsim.races import Access
+from tilery.ptxsim.memory import Piece, locate
+from tilery.ptxsim.ordering import PROXIES
 from tilery.ptxsim.regions import WINDOWS
-from tilery.ptxsim.scalars import F32, INTEGERS, U32, U64, Array, Type
+from tilery.ptxsim.scalars import F32, INTEGERS, U64, Array, Type
 
-_PREFETCHES = ("L2::64B", "L2::128B", "L2::256B")
+PREFETCHES = ("L2::64B", "L2::128B", "L2::256B")
+_RESTRICTIONS = ("sync_restrict::shared::cta", "sync_restrict::shared::cluster")
 _EVICTIONS = [f"L1::{name}" for name in ("evict_normal", "evict_first", "evict_last", "no_allocate")]
-_ATOMICS: dict[str, Callable[..., Any]] = {
+ATOMICS: dict[str, Callable[..., Any]] = {
     "add": np.add,
     "min": np.minimum,
     "max": np.maximum,
@@ -34,7 +34,7 @@ _ATOMICS: dict[str, Callable[..., Any]] = {
 
 
 def _scope(form: Form) -> str:
-    return "cta" if form.take("cta", "gpu", "sys") == "cta" else "gpu"
+    return (form.take("cta", "cluster", "gpu", "sys") or "gpu").replace("sys", "gpu")
 
 
 def _create_policy(form: Form) -> Step:
@@ -47,7 +47,7 @@ def _create_policy(form: Form) -> Step:
     return compute(np.copy, [result], [form.constant(0, U64)])
 
 
-def _drop_policy(form: Form) -> None:
+def drop_policy(form: Form) -> None:
     if form.take("L2::cache_hint") and form.operands:
         form.operands.insert(0, form.operands.pop())
         form.source(U64)
@@ -56,8 +56,8 @@ def _drop_policy(form: Form) -> None:
 def _access_form(form: Form, ordered: str, *hints: str) -> tuple[Type, int, str | None, bool]:
     """The type, the vector's length, the scope if the access is strong, and whether it is `ordered`."""
     semantics = form.take("weak", "volatile", "relaxed", ordered)
-    _drop_policy(form)
-    for choices in (hints, _EVICTIONS, _PREFETCHES):
+    drop_policy(form)
+    for choices in (hints, _EVICTIONS, PREFETCHES):
         form.take(*choices)
     type, count = form.type([*INTEGERS, "f32", "f64"]), int((form.take("v2", "v4") or "v1")[1])
     if type.bits * count > 128:
@@ -107,13 +107,16 @@ def _load(form: Form) -> Step:
 
 def _sync_keys(piece: Piece) -> Array:
     """Addresses, made distinct between the shared memories of different blocks."""
-    return piece.addresses if piece.region.space == "global" else -piece.addresses - (piece.block.index << 32)
+    return piece.addresses if piece.region.space == "global" else -piece.addresses - (piece.home.index << 32)
 
 
 def _require_defined_if_global(piece: Piece, sources: list[Slot]) -> None:
     if piece.region.space == "global":
-        for source in sources:
-            piece.block.require_defined(source, piece.threads, f"stores to {piece.region.name}")
+        try:
+            for source in sources:
+                piece.block.require_defined(source, piece.threads, f"stores to {piece.region.name}")
+        except SimulationError as error:
+            piece.block.cluster.suspect(error, piece.instruction.span)
 
 
 def _store(form: Form) -> Step:
@@ -147,20 +150,25 @@ def _atomic(form: Form) -> Step:
     space, instruction, scope = form.space("global", "shared"), form.instruction, _scope(form)
     semantics = form.take("relaxed", "acquire", "release", "acq_rel")
     acquires, releases = semantics in ("acquire", "acq_rel"), semantics in ("release", "acq_rel")
-    operation = form.need(*_ATOMICS)
+    operation = form.need(*ATOMICS)
     type = form.type([*INTEGERS, *FLOATS] if operation == "add" else INTEGERS)
     if type.element.bits == 16 and type.precision:
         form.need("noftz")
-    result = form.destination(type) if form.opcode == "atom" else None
-    pointer, sources = form.pointer(space), form.sources(*[type] * (2 if operation == "cas" else 1))
+    drop_policy(form)
+    count = int((form.take("v2", "v4", "v8") or "v1")[1])
+    results = [form.destination(type, name) for name in form.vector(count)] if form.opcode == "atom" else []
+    pointer, size_bytes = form.pointer(space), type.bits // 8
+    operands = [
+        [form.source(type, name) for name in form.vector(count)] for _ in range(1 + (operation == "cas"))
+    ]
 
-    def update(piece: Piece, olds: Array, spoilt: Array) -> None:
-        block, region, combine = piece.block, piece.region, _ATOMICS[operation]
+    def update(piece: Piece, sources: list[Slot], olds: Array, spoilt: Array) -> None:
+        block, region, combine = piece.block, piece.region, ATOMICS[operation]
         if type.precision:
             combine = on_bits(combine, type, flushes=type is F32 and region.space == "global")
         _require_defined_if_global(piece, sources)
         keys = _sync_keys(piece)
-        if result:
+        if results:
             block.ordering.observe(piece.threads, keys, scope, acquires)
         piece.record(np.ones(piece.places.shape, bool), scope)
         for turn, chosen in enumerate(_turns(piece.addresses)):
@@ -173,94 +181,62 @@ def _atomic(form: Form) -> Step:
                 spoilt[threads] = before = region.undefined[places].any(axis=1)
                 fresh = np.any([block.undefined_bits(source)[threads] != 0 for source in sources], axis=0)
                 region.undefined[places] = 0xFF * (fresh | before & (operation != "exch"))[:, None]
-            if result and turn:
+            if results and turn:
                 block.ordering.observe(threads, keys[chosen], scope, acquires)
             block.ordering.publish(threads, keys[chosen], scope, releases, continues=True)
 
     def step(block: Block, active: Active) -> None:
-        olds, spoilt = np.zeros(block.width, type.dtype), np.zeros(block.width, bool)
-        for piece in locate(block, instruction, pointer, active.threads, type.bits // 8):
-            update(piece, olds, spoilt)
-        if result:
-            block.polls += 1
-            block.put(result, olds, active, Undefined(-spoilt.astype(np.int64), instruction.span))
+        # Each element of a vector is an atomic of its own, though the whole must be aligned.
+        for i in range(count):
+            olds, spoilt = np.zeros(block.width, type.dtype), np.zeros(block.width, bool)
+            element = pointer._replace(offset=pointer.offset + i * size_bytes)
+            alignment = size_bytes * (1 if i else count)
+            for piece in locate(block, instruction, element, active.threads, size_bytes, alignment):
+                update(piece, [operand[i] for operand in operands], olds, spoilt)
+            if results:
+                block.polls += 1
+                block.put(results[i], olds, active, Undefined(-spoilt.astype(np.int64), instruction.span))
 
     return step
 
 
-def _fence(form: Form) -> Step:
-    form.take("sc", "acq_rel")
-    scope = "cta" if form.need("cta", "sys", "gl" if form.opcode == "membar" else "gpu") == "cta" else "gpu"
+def _fence(form: Form) -> Step | None:
+    if form.take("proxy"):
+        return _proxy_fence(form)
+    if form.take("mbarrier_init"):
+        # Any barrier is taken to show an mbarrier's initialisation, even a relaxed one.
+        form.need_hopper()
+        form.need("release")
+        form.need("cluster")
+        return None
+    form.take("sc", "acq_rel", "acquire", "release")
+    form.take(*_RESTRICTIONS)
+    named = form.need("cta", "sys", *(["gl"] if form.opcode == "membar" else ["cluster", "gpu"]))
+    scope = named if named in ("cta", "cluster") else "gpu"
     return lambda block, active: block.ordering.fence(active.threads, scope)
 
 
-def _commit(block: Block, active: Active) -> None:
-    block.committed[active.threads] += 1
+def _proxy_fence(form: Form) -> Step | None:
+    form.need_hopper()
+    proxy = form.need("async", "async::generic", "tensormap::generic")
+    if proxy != "async":
+        form.need("acquire", "release")
+        form.need("cta", "cluster", "gpu", "sys")
+    if proxy == "tensormap::generic":
+        # A tensor map is never cached here.
+        if form.operands:
+            form.pointer(None)
+            form.immediate()
+        return None
+    space = "shared" if form.take(*_RESTRICTIONS) else form.space("global", "shared")
+    rows = [row for name, row in PROXIES.items() if (space or name).startswith(name)]
+    return lambda block, active: block.ordering.fence_proxy(active.threads, rows)
 
 
-def _wait(block: Block, active: Active, pending_groups: int) -> None:
-    for copy in block.copies:
-        lands = active.mask & (copy.groups < block.committed - pending_groups)
-        if lands.any():
-            for access in copy.accesses:
-                access.times[lands[access.threads] & (access.times == IN_FLIGHT)] = block.ordering.now
-                access.latest = int(access.times.max())
-    block.copies = [copy for copy in block.copies if any(a.latest == IN_FLIGHT for a in copy.accesses)]
-
-
-def _wait_all(block: Block, active: Active) -> None:
-    _commit(block, active)
-    _wait(block, active, 0)
-
-
-def _copy(form: Form) -> Step:
-    """Both ends of a copy stay in flight until its wait, so no access can see its bytes any earlier."""
-    form.need("async")
-    if form.has(["bulk", "mbarrier"]):
-        raise form.refuse("bulk copies and mbarriers are unknown")
-    match form.need("ca", "cg", "commit_group", "wait_group", "wait_all"):
-        case "commit_group":
-            return _commit
-        case "wait_all":
-            return _wait_all
-        case "wait_group":
-            pending_groups = form.immediate()
-            return lambda block, active: _wait(block, active, pending_groups)
-        case level:
-            sizes = (16,) if level == "cg" else (4, 8, 16)
-    form.take(*_PREFETCHES)
-    _drop_policy(form)
-    form.need("shared", "shared::cta")
-    target, source, size_bytes = form.pointer("shared"), form.pointer(form.need("global")), form.immediate()
-    if size_bytes not in sizes:
-        raise form.refuse(f"it cannot copy {size_bytes} bytes")
-    length = form.source(U32) if form.operands else form.constant(size_bytes, U32)
-    return _copy_step(form, target, source, size_bytes, length)
-
-
-def _copy_step(form: Form, target: Pointer, source: Pointer, size_bytes: int, length: Slot) -> Step:
-    instruction = form.instruction
-
-    def step(block: Block, active: Active) -> None:
-        block.require_defined(length, active.threads, "takes the size of a copy from")
-        lengths = block.get(length)[active.threads]
-        data = np.zeros((block.width, size_bytes), np.uint8)
-        accesses: list[Access | None] = []
-        for count in sorted(set(lengths.tolist()) - {0}):
-            threads = active.threads[lengths == count]
-            if count > size_bytes:
-                message = f"{block.name_thread(threads[0])} reads {count} bytes for a copy of {size_bytes}"
-                raise SimulationError(message, kind="out_of_bounds")
-            for piece in locate(block, instruction, source, threads, count, alignment=size_bytes):
-                data[piece.threads, :count] = piece.region.data[piece.places]
-                accesses.append(piece.record(None, None))
-        for piece in locate(block, instruction, target, active.threads, size_bytes):
-            accesses.append(piece.write(data[piece.threads], None))
-        block.copies.append(Copy(list(filter(None, accesses)), block.committed.copy()))
-        for access in block.copies[-1].accesses:
-            access.times[:] = access.latest = IN_FLIGHT
-
-    return step
+def _prefetch(form: Form) -> None:
+    """No cache is modelled, and a prefetch cannot fault."""
+    form.need("tensormap", "L1", "L2", "L2::evict_last", "L2::evict_normal")
+    form.pointer(form.space("global", "local", "const", "param"))
 
 
 DECODERS: dict[str, Decoder] = {
@@ -271,6 +247,6 @@ DECODERS: dict[str, Decoder] = {
     "red": _atomic,
     "fence": _fence,
     "membar": _fence,
-    "cp": _copy,
+    "prefetch": _prefetch,
     "createpolicy": _create_policy,
 }

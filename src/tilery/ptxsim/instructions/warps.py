@@ -111,6 +111,21 @@ def _match(form: Form) -> Step:
     return _across(form, result, source, lambda own, values, counted: (counted & (values == own)) @ LANE_BITS)
 
 
+def _elect(form: Form) -> Step:
+    """The lowest lane is the leader."""
+    form.need_hopper()
+    leader, chosen = map(form.destination, (U32, PRED), form.vector(2))
+    members, lanes = _members(form), np.arange(form.program.width) % WARP
+
+    def step(block: Block, active: Active) -> None:
+        voters = block.get(members) & warp_bits(active.mask)
+        lowest = np.bitwise_count(~voters & voters - np.uint32(1))
+        block.put(leader, lowest, active)
+        block.put(chosen, lowest == lanes, active)
+
+    return step
+
+
 def _active_mask(form: Form) -> Step:
     result = form.destination(form.type(["b32"]))
     return lambda block, active: block.put(result, warp_bits(active.mask), active)
@@ -121,5 +136,6 @@ DECODERS: dict[str, Decoder] = {
     "vote": _vote,
     "redux": _reduce,
     "match": _match,
+    "elect": _elect,
     "activemask": _active_mask,
 }
