@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from tilery.backends.cuda.legalize import select_instructions
+from tilery.backends.cuda.pairs import pair_conversions
 from tilery.backends.cuda.tiles.fences import commit_products, fence_proxies, pin_accumulators
 from tilery.backends.cuda.tiles.pipelining import pipeline_copies
 from tilery.backends.cuda.tiles.swizzle import undescribable_memory
@@ -42,5 +43,6 @@ def pipeline(launch: PrimFunc, model: GpuModel, arch: str, pass_configs: Mapping
         ),
         record_prints,
         legalize_scalars,
+        *[pair_conversions] * (generation >= 80),
         select_instructions,
     ]

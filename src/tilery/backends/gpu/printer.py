@@ -25,6 +25,7 @@ from tilery.ir import (
     Buffer,
     BufferStore,
     Call,
+    DeclBuffer,
     Evaluate,
     For,
     If,
@@ -178,7 +179,9 @@ class GpuPrinter(GpuExpressions):
         is_new = self.span is not None and self.span != self._quoted and self.span.text
         self.line(comment(self.span.text if self.span and is_new else node.name.partition(" [")[0]))
         self._quoted = self.span
-        if all(isinstance(each, For | If | BufferStore | Evaluate | Section) for each in node.body):
+        if all(
+            isinstance(each, For | If | BufferStore | Evaluate | DeclBuffer | Section) for each in node.body
+        ):
             self.statements(node.body)
         else:
             with self.block(""):
