@@ -238,7 +238,7 @@ def pulled(use: Use, fragment: ThreadLayout, vector: tuple[int, int]) -> ThreadL
         return None
     for axis in sorted(range(len(shape)), key=lambda axis: (axis != vector[0], -axis)):
         is_free = all(digit.axis != axis for digit in threads + registers)
-        if is_free and axis == vector[0] and shape[axis] % vector[1] == 0:
+        if is_free and axis == vector[0] and vector[1] > 1 and shape[axis] % vector[1] == 0:
             registers.insert(0, Digit(vector[1], axis, 1))
         for position, digit in enumerate(threads if is_free else ()):
             reach = count_of(each for each in threads + registers if each.axis == axis)
