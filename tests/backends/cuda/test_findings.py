@@ -38,7 +38,8 @@ def test_a_race_names_the_python_lines_the_threads_and_the_tile():
     with pytest.raises(SimulationError) as caught:
         tilery.compile(reverse, [1], target="cuda-sim", pass_configs=NO_BARRIERS)(X)
     error, ((earlier, part),) = caught.value, caught.value.related
-    assert (error.kind, error.message) == ("race", "race: thread 0 of block 0 reads byte 504 of tile")
+    assert error.kind == "race"
+    assert re.fullmatch(r"race: thread 0 of block 0 reads .*\(byte 504 of tile\)", error.message)
     assert error.source_text.startswith("Y[tx] = tile[126 - 2 * tx]")
     assert earlier.text == "tile[2 * tx] = X[tx]" and part.startswith("thread 63 of block 0 writes")
 

@@ -169,7 +169,8 @@ def test_a_mistake_in_an_edit_names_its_line():
 def test_a_row_becomes_a_helper_that_assembles():
     row = Instruction(
         "d: inout f32[n/2], p: shared, flag: pred, n: const, op: add|mul -> pred",
-        ".reg .f32 x;\n.reg .u32 lane;\nld.shared.f32 x, [$p];\n@$flag st.shared.v2.f32 [$p], $d;\n$op.f32 x, x, x;\n"
+        ".reg .f32 x;\n.reg .u32 lane;\nld.shared.f32 x, [$p];\n"
+        "@$flag st.shared.v2.f32 [$p], $d;\n$op.f32 x, x, x;\n"
         "mov.u32 lane, %laneid;\nsetp.eq.u32 $result, lane, $n;",
     )
     words = {"n": "4", "op": "mul"}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -46,10 +47,18 @@ class _Module:
         arguments = [self._argument(each) for each in call.arguments]
         try:
             report = ptxsim.run(
-                self._ptx, entry.symbol, call.grid, entry.block, arguments, entry.shared_bytes, entry.cluster
+                self._ptx,
+                entry.symbol,
+                call.grid,
+                entry.block,
+                arguments,
+                entry.shared_bytes,
+                entry.cluster,
+                names=[parameter.name for parameter in entry.parameters],
+                name_shared=partial(self._source_map.in_tile, entry),
             )
         except ptxsim.SimulationError as error:
-            raise self._source_map.finding(error, entry) from None
+            raise self._source_map.finding(error) from None
         finally:
             for given, padded in zip(call.arguments, arguments, strict=True):
                 if padded is not given and isinstance(given, np.ndarray):

@@ -1,4 +1,4 @@
-"""What the simulator says of CUDA lines and numbered arguments, in the user's lines and names.
+"""What the simulator says of CUDA lines and of shared memory, in the user's lines and tiles.
 
 No table of lines is stored. It comes from printing the lowered IR again, whose spans are the present ones
 even when the kernel came from the cache.
@@ -6,7 +6,6 @@ even when the kernel came from the cache.
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -22,10 +21,6 @@ from tilery.ptxsim import Counts, Report, SimulationError
 
 if TYPE_CHECKING:
     from tilery.backends.cuda.printer import CudaPrinter
-
-_ARGUMENTS = re.compile(r"\bargument (\d+(?: and \d+)*)")
-_SHARED_BYTE = re.compile(r"byte (\d+) of dynamic shared memory(?!, which)")
-_FAILED_CHECK = re.compile(r"(.*?) fails an assert: (.*)", re.DOTALL)
 
 
 class SourceMap:
@@ -57,39 +52,26 @@ class SourceMap:
         report.by_line = dict(sorted(by_line.items()))
         return report
 
-    def finding(self, error: SimulationError, entry: Entry) -> SimulationError:
+    def finding(self, error: SimulationError) -> SimulationError:
         remember_lines(GENERATED_FILE, self._artifact.kernel_source)
-        span = error.span and self._located(error.span)
-        if failed := _FAILED_CHECK.fullmatch(error.message):
-            thread, message = failed.groups()
-            if message.startswith((ASSERTION_PREFIX, INDEX_PREFIX)):
-                kind = "assertion" if message.startswith(ASSERTION_PREFIX) else "out_of_bounds"
-                hint = f"it happened first in {thread}"
-                return SimulationError(message.removesuffix(": "), kind=kind, span=span, hint=hint)
+        span, failed = error.span and self._located(error.span), error.assertion or ""
+        if failed.startswith((ASSERTION_PREFIX, INDEX_PREFIX)):
+            kind = "assertion" if failed.startswith(ASSERTION_PREFIX) else "out_of_bounds"
+            hint = f"it happened first in {error.message.partition(' fails ')[0]}"
+            return SimulationError(failed.removesuffix(": "), kind=kind, span=span, hint=hint)
+        related = [(self._located(place), part) for place, part in error.related]
+        return SimulationError(error.message, kind=error.kind, hint=error.hint, span=span, related=related)
 
-        def named(text: str) -> str:
-            def arguments(found: re.Match[str]) -> str:
-                return " and ".join(entry.parameters[int(n)].name for n in found[1].split(" and "))
-
-            text = _ARGUMENTS.sub(arguments, text)
-            return _SHARED_BYTE.sub(lambda found: self._in_tile(int(found[1]), entry, span) or found[0], text)
-
-        related = [(self._located(place), named(part)) for place, part in error.related]
-        return SimulationError(
-            named(error.message), kind=error.kind, hint=error.hint, span=span, related=related
-        )
-
-    def _in_tile(self, byte: int, entry: Entry, span: Span | None) -> str | None:
-        """Of the tiles that have this byte at different times, the one that the line uses."""
+    def in_tile(self, entry: Entry, byte: int, span: Span) -> str | None:
+        """Of the tiles that have this byte of shared memory at different times, the one that the line uses."""
         from tilery.backends.gpu.shared_memory import placements
 
-        func = self._bodies.get(entry.definition.options.kernel_name)
-        places = {data: place for data, place in (placements(func) if func else {}).items() if byte in place}
-        if func is None or not places:
+        if (func := self._bodies.get(entry.definition.options.kernel_name)) is None:
             return None
-        used = _memory_used_at(span, func, None)
+        places = {data: place for data, place in placements(func).items() if byte in place}
+        used = _memory_used_at(self._located(span), func, None)
         tiles = [data for data in places if data in used] or list(places)
-        return " or ".join(f"byte {byte - places[data].start} of {data.name}" for data in tiles)
+        return " or ".join(f"byte {byte - places[data].start} of {data.name}" for data in tiles) or None
 
 
 def _memory_used_at(line: Span | None, node: Node, around: Span | None) -> set[Node]:
