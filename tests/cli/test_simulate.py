@@ -76,3 +76,20 @@ def test_bad_cuda_gives_the_compiler_s_message(cli):
 def test_without_nvrtc_the_error_names_the_extra(cli, monkeypatch):
     monkeypatch.setitem(sys.modules, "cuda.bindings.nvrtc", None)
     assert "tilery[cuda]" in cli("check reverse.cu", status=1)
+
+
+def test_a_cluster_and_a_tensor_map_are_given_on_the_command_line(cli):
+    Path("ring.cu").write_text("""
+        struct alignas(64) Map { char bytes[128]; };
+        __global__ void ring(const __grid_constant__ Map map, int *y) {
+            __shared__ int s;
+            s = 7;
+            asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+            y[blockIdx.x] = *(int *)__cluster_map_shared_rank(&s, (blockIdx.x + 1) % 4);
+            asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+        }
+    """)
+    command = "check ring.cu float16[256,64]@64,64/128 int32[4] --block 1"
+    assert "grid (4), block (1), cluster (4)\nno findings" in cli(f"{command} --cluster 4")
+    assert "rank 2, outside its cluster of 2" in cli(f"{command} --cluster 2 -t sm_90a", status=1)
+    assert "must be given" in cli("check ring.cu --cluster 4", status=2)

@@ -1,4 +1,4 @@
-"""Each misuse of mbarriers, clusters, bulk copies and wgmma is found, and the nearest correct kernel passes."""
+"""Each misuse of mbarriers, clusters, bulk copies and wgmma is found, and its repair passes."""
 
 import numpy as np
 import pytest
@@ -44,7 +44,7 @@ auto at = [](auto *p, int rank) {
 y += 128 * b;
 """
 T = np.arange(128)
-OTHER = np.concatenate([T + 128, T])
+OTHER, TWICE, DOT = np.concatenate([T + 128, T]), np.tile(T, 2), np.full(128, 32)
 LOADED = "INIT(0, 1) SYNC if (!t) {{ EXPECT(0, {}) {} }} {} y[t] = d[t];"
 EXCHANGE = (
     "INIT(0, 1) s[t] = x[128 * b + t]; {} CLUSTER if (!t) {{ EXPECT(0, 512) {} }} WAIT(0, 0) y[t] = d[t];"
@@ -85,27 +85,34 @@ CASES = {
         "race", "right parity", LOADED.format(512, "LOAD(d, x, 512, 0)", "SYNC WAIT(0, $)"), "0", "1", T,
     ),
     "a size in elements": (
-        "misaligned", "not a multiple of 16", LOADED.format(512, "LOAD(d, x, $, 0)", "WAIT(0, 0)"), "512", "2", T,
+        "misaligned", "not a multiple of 16", LOADED.format(512, "LOAD(d, x, $, 0)", "WAIT(0, 0)"), "512",
+        "2", T,
     ),
     "a producer's parity": (
         "deadlock", "thread 0: waiting for phase 0", pipeline(empty="WAIT(2 + i, round ^ $)"), "1", "0", SUMS,
     ),
     "a consumer's parity": ("race|deadlock", "", pipeline(parity="$"), "round", "0", SUMS),
-    "too high a count": ("deadlock", "32 of its 128 arrivals pending", pipeline(count="$"), "96", "128", SUMS),
+    "too high a count": (
+        "deadlock", "32 of its 128 arrivals pending", pipeline(count="$"), "96", "128", SUMS,
+    ),
     "too low a count": ("deadlock", "96 arrivals by threads 32-127", pipeline(count="$"), "96", "3", SUMS),
     "a stage refilled too soon": (
         "race|deadlock", "", pipeline(empty="if (k > 1) WAIT($, round ^ 1)"), "2 + i", "i", SUMS,
     ),
-    "no init": ("uninitialized", "is not initialized", "$ SYNC ARRIVE(0) WAIT(0, 0) y[t] = t;", "INIT(0, 128)", "", T),
+    "no init": (
+        "uninitialized", "is not initialized", "$ SYNC ARRIVE(0) WAIT(0, 0) y[t] = t;", "INIT(0, 128)", "", T,
+    ),
     "no barrier after init": (
-        "uninitialized", "initialized", "INIT(0, 128) $ ARRIVE(0) WAIT(0, 0) y[t] = t;", "SYNC", "__syncwarp();", T,
+        "uninitialized", "initialized", "INIT(0, 128) $ ARRIVE(0) WAIT(0, 0) y[t] = t;", "SYNC",
+        "__syncwarp();", T,
     ),
     "a store over a barrier": (
-        "uninitialized", "overwritten", "INIT(0, 128) if (!t) bar[$] = 0; SYNC ARRIVE(0) y[t] = t;", "1", "0", T,
+        "uninitialized", "overwritten", "INIT(0, 128) if (!t) bar[$] = 0; SYNC ARRIVE(0) y[t] = t;", "1", "0",
+        T,
     ),
     "a write after the arrival": (
-        "race", "nothing orders", "INIT(0, 128) SYNC $ WAIT(0, 0) y[t] = s[127 - t];",
-        "s[t] = t; ARRIVE(0)", "ARRIVE(0) s[t] = t;", 127 - T,
+        "race", "nothing orders", "INIT(0, 128) SYNC $ WAIT(0, 0) y[t] = s[127 - t];", "s[t] = t; ARRIVE(0)",
+        "ARRIVE(0) s[t] = t;", 127 - T,
     ),
     "a relaxed arrival": (
         "race", "nothing orders",
@@ -123,64 +130,73 @@ CASES = {
         "race", "no proxy fence", 's[t] = t; $ SYNC if (!t) { STORE STORED("") }', "PROXY", "", T,
     ),
     "a proxy fence before the write": (
-        "race", "no proxy fence", '$ if (!t) { STORE STORED("") }', "s[t] = t; SYNC PROXY", "PROXY s[t] = t; SYNC", T,
+        "race", "no proxy fence", '$ if (!t) { STORE STORED("") }', "s[t] = t; SYNC PROXY",
+        "PROXY s[t] = t; SYNC", T,
     ),
     "one thread's proxy fence before the barrier": (
         "race", "no proxy fence", 's[t] = t; if ($) PROXY SYNC if (!t) { STORE STORED("") }', "1", "!t", T,
     ),
     "a proxy fence for global memory": (
-        "race", "no proxy fence", 's[t] = t; PTX("fence.proxy.async.$;" ::) SYNC if (!t) { STORE STORED("") }',
-        "shared::cta", "global", T,
+        "race", "no proxy fence",
+        's[t] = t; PTX("fence.proxy.async.$;" ::) SYNC if (!t) { STORE STORED("") }', "shared::cta", "global",
+        T,
     ),
     "a source reused too soon": (
-        "race", "bulk copy", 's[t] = t; PROXY SYNC if (!t) { STORE $ } SYNC s[t] = 0; STORED("")', 'STORED(".read")', "", T,
+        "race", "bulk copy", 's[t] = t; PROXY SYNC if (!t) { STORE $ } SYNC s[t] = 0; STORED("")',
+        'STORED(".read")', "", T,
     ),
     "a store that has only been read": (
-        "race", "bulk copy", 's[t] = t; PROXY SYNC if (!t) { STORE STORED("$") x[0] = y[1]; }', "", ".read", T,
+        "race", "bulk copy", 's[t] = t; PROXY SYNC if (!t) { STORE STORED("$") x[0] = y[1]; }', "", ".read",
+        T,
     ),
     "an exit during a store": (
         "race", "exits while", "s[t] = t; PROXY SYNC if (!t) { STORE $ }", 'STORED(".read")', "", T,
     ),
     "a store of what was never written": (
-        "uninitialized", "copies", 'if (t < $) s[t] = t; PROXY SYNC if (!t) { STORE STORED("") }', "128", "127", T,
+        "uninitialized", "copies", 'if (t < $) s[t] = t; PROXY SYNC if (!t) { STORE STORED("") }', "128",
+        "127", T,
     ),
     "a remote load": (
-        "race", "in block", "s[t] = x[128 * b + t]; $ y[t] = at(s, 1 - b)[t]; CLUSTER", "CLUSTER", "RELAXED", OTHER,
+        "race", "in block", "s[t] = x[128 * b + t]; $ y[t] = at(s, 1 - b)[t]; CLUSTER", "CLUSTER", "RELAXED",
+        OTHER,
     ),
     "a remote store": (
-        "race", "", "CLUSTER at(s, 1 - b)[t] = x[128 * b + t]; $ y[t] = s[t]; CLUSTER", "CLUSTER", "SYNC", OTHER,
+        "race", "", "CLUSTER at(s, 1 - b)[t] = x[128 * b + t]; $ y[t] = s[t]; CLUSTER", "CLUSTER", "SYNC",
+        OTHER,
     ),
     "remote atomics": (
-        "race", "", "s[t] = 0; CLUSTER atomicAdd(at(s, 0) + t, t); $ y[t] = at(s, 0)[t]; CLUSTER", "CLUSTER", "SYNC",
-        np.tile(4 * T, 4),
+        "race", "", "s[t] = 0; CLUSTER atomicAdd(at(s, 0) + t, t); $ y[t] = at(s, 0)[t]; CLUSTER", "CLUSTER",
+        "SYNC", np.tile(4 * T, 4),
     ),
     "a rank outside": (
         "out_of_bounds", "rank 2, outside its cluster of 2",
         "s[t] = x[128 * b + t]; CLUSTER y[t] = at(s, (b + 1) % $)[t]; CLUSTER", "2", "3", OTHER,
     ),
     "a block that has exited": (
-        "out_of_bounds", "exited", "s[t] = t; CLUSTER y[t] = at(s, 0)[t]; $", "RELAXED", "", np.tile(T, 2),
+        "out_of_bounds", "exited", "s[t] = t; CLUSTER y[t] = at(s, 0)[t]; $", "RELAXED", "", TWICE,
     ),
     "a block that may have exited": (
-        "out_of_bounds", "exited", "s[t] = t; CLUSTER y[t] = at(s, 1)[t]; $", "CLUSTER", "", np.tile(T, 2),
+        "out_of_bounds", "exited", "s[t] = t; CLUSTER y[t] = at(s, 1)[t]; $", "CLUSTER", "", TWICE,
     ),
     "a cluster barrier that one block skips": (
         "deadlock", "cluster's barrier for threads 0-127 of block 1",
-        "INIT(0, 1) SYNC if (b) WAIT(0, $) CLUSTER y[t] = t;", "1", "0", np.tile(T, 2),
+        "INIT(0, 1) SYNC if (b) WAIT(0, $) CLUSTER y[t] = t;", "1", "0", TWICE,
     ),
     "an exchange with no proxy fence": (
         "race", "no proxy fence", EXCHANGE.format("$", "SEND(1 - b, 1 - b)") + "CLUSTER", "PROXY", "", OTHER,
     ),
     "a barrier that is not mapped": (
-        "out_of_bounds", "mbarrier in another", EXCHANGE.format("PROXY", "SEND(1 - b, $)") + "CLUSTER", "1 - b", "b", OTHER,
+        "out_of_bounds", "mbarrier in another", EXCHANGE.format("PROXY", "SEND(1 - b, $)") + "CLUSTER",
+        "1 - b", "b", OTHER,
     ),
     "a source changed before the other block has it": (
-        "race", "bulk copy", EXCHANGE.format("PROXY", "SEND(1 - b, 1 - b)") + "$ s[t] = 0; CLUSTER", "CLUSTER", "SYNC", OTHER,
+        "race", "bulk copy", EXCHANGE.format("PROXY", "SEND(1 - b, 1 - b)") + "$ s[t] = 0; CLUSTER",
+        "CLUSTER", "SYNC", OTHER,
     ),
     "a remote barrier that may not be ready": (
         "uninitialized", "initialized",
-        "INIT(0, 1) $ if (!t) { EXPECT(0, 512) if (b) MULTICAST(3) } WAIT(0, 0) y[t] = d[t];",
-        "RELAXED", "SYNC", np.tile(T, 2),
+        "INIT(0, 1) $ if (!t) { EXPECT(0, 512) if (b) MULTICAST(3) } WAIT(0, 0) y[t] = d[t];", "RELAXED",
+        "SYNC", TWICE,
     ),
     "a multicast that leaves out a block": (
         "deadlock", "512 bytes pending",
@@ -188,29 +204,38 @@ CASES = {
         "15", "11", np.tile(T, 4),
     ),
     "wgmma with no proxy fence": (
-        "race", "no proxy fence", "ONES $ SYNC FENCE MMA COMMIT DONE(0) y[t] = c0;", "PROXY", "", 32 + 0 * T,
+        "race", "no proxy fence", "ONES $ SYNC FENCE MMA COMMIT DONE(0) y[t] = c0;", "PROXY", "", DOT,
     ),
     "wgmma with no barrier": (
-        "race", "nothing orders", "ONES PROXY $ FENCE MMA COMMIT DONE(0) y[t] = c0;", "SYNC", "__syncwarp();", 32 + 0 * T,
+        "race", "nothing orders", "ONES PROXY $ FENCE MMA COMMIT DONE(0) y[t] = c0;", "SYNC", "__syncwarp();",
+        DOT,
     ),
     "no wgmma fence": (
-        "race", "no wgmma.fence", "ONES PROXY SYNC $ MMA MMA COMMIT DONE(0) y[t] = c0;", "FENCE", "", 64 + 0 * T,
+        "race", "no wgmma.fence", "ONES PROXY SYNC $ MMA MMA COMMIT DONE(0) y[t] = c0;", "FENCE", "", 2 * DOT,
     ),
     "no wgmma fence after scaling": (
         "race", "since its registers were written",
-        'ONES PROXY SYNC FENCE MMA COMMIT DONE(0) c0 *= t; PTX("" : "+r"(c0) :) $ MMA COMMIT DONE(0) y[t] = c0;',
+        'ONES PROXY SYNC FENCE MMA COMMIT DONE(0) c0 *= t;'
+        'PTX("" : "+r"(c0) :) $ MMA COMMIT DONE(0) y[t] = c0;',
         "FENCE", "", 32 + 32 * T,
     ),
-    "no wgmma wait": ("race", "still holds", "ONES PROXY SYNC FENCE MMA COMMIT $ y[t] = c0;", "DONE(0)", "DONE(1)", 32 + 0 * T),
-    "no wgmma commit": ("race", "still holds", "ONES PROXY SYNC FENCE MMA $ DONE(0) y[t] = c0;", "COMMIT", "", 32 + 0 * T),
+    "no wgmma wait": (
+        "race", "still holds", "ONES PROXY SYNC FENCE MMA COMMIT $ y[t] = c0;", "DONE(0)", "DONE(1)", DOT,
+    ),
+    "no wgmma commit": (
+        "race", "still holds", "ONES PROXY SYNC FENCE MMA $ DONE(0) y[t] = c0;", "COMMIT", "", DOT,
+    ),
     "a matrix changed under a wgmma": (
-        "race", "with a wgmma", "ONES PROXY SYNC FENCE MMA COMMIT $ SYNC s[t] = 0; DONE(0) y[t] = c0;", "DONE(0)", "", 32 + 0 * T,
+        "race", "with a wgmma", "ONES PROXY SYNC FENCE MMA COMMIT $ SYNC s[t] = 0; DONE(0) y[t] = c0;",
+        "DONE(0)", "", DOT,
     ),
     "part of a warpgroup": (
-        "deadlock", "warpgroup", "ONES PROXY SYNC if (t < $) { FENCE MMA COMMIT DONE(0) } SYNC y[t] = c0;", "x[128]", "x[64]", 32 + 0 * T,
+        "deadlock", "warpgroup", "ONES PROXY SYNC if (t < $) { FENCE MMA COMMIT DONE(0) } SYNC y[t] = c0;",
+        "x[128]", "x[64]", DOT,
     ),
     "a matrix that was never written": (
-        "uninitialized", "stores", "if (t < $) ONES PROXY SYNC FENCE MMA COMMIT DONE(0) y[t] = c0;", "128", "100", 32 + 0 * T,
+        "uninitialized", "stores", "if (t < $) ONES PROXY SYNC FENCE MMA COMMIT DONE(0) y[t] = c0;", "128",
+        "100", DOT,
     ),
 }  # fmt: skip
 

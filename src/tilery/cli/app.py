@@ -111,6 +111,7 @@ def _check(
     ] = None,
     grid: Annotated[str | None, typer.Option(metavar="X[,Y[,Z]]", help="The number of blocks.")] = None,
     block: Annotated[str | None, typer.Option(metavar="X[,Y[,Z]]", help="The threads of a block.")] = None,
+    cluster: Annotated[str | None, typer.Option(metavar="X[,Y[,Z]]", help="The blocks of a cluster.")] = None,
     shared_bytes: Annotated[int | None, typer.Option(min=0, help="Dynamic shared memory.")] = None,
     macros: Annotated[list[str] | None, typer.Option("-D", metavar="NAME=VALUE", help="A macro.")] = None,
     folders: Annotated[
@@ -127,13 +128,15 @@ def _check(
 
     def check() -> Report:
         if re.fullmatch(r".+\.py(:.*)?", reference):
-            if grid or block or options or shared_bytes is not None:
-                raise UsageError("--grid, --block, --shared-bytes, -D and -I are for .ptx and .cu files")
+            if grid or block or cluster or options or shared_bytes is not None:
+                raise UsageError(
+                    "--grid, --block, --cluster, --shared-bytes, -D and -I are for .ptx and .cu files"
+                )
             return check_program(reference, arguments or [], inputs or [], target, source, seed)
         if inputs or source:
             raise UsageError("--input and --source are for tile programs")
-        arch = simulator_for(target).arch or ""
-        return simulate(reference, arguments or [], grid or "1", block, shared_bytes, options, seed, arch)
+        arch = simulator_for(target or ("sm_90a" if cluster else None)).arch or ""
+        return simulate(reference, arguments or [], grid, block, cluster, shared_bytes, options, seed, arch)
 
     raise typer.Exit(conclude(check, as_json))
 

@@ -13,21 +13,24 @@ import numpy as np
 from tilery.cli.findings import simulated
 from tilery.cli.reporting import Report, UsageError, choices_hint
 from tilery.drivers.nvrtc import compile_to_ptx, header_options
+from tilery.ptxsim import TensorMap
 from tilery.ptxsim.launch import run_entry
 from tilery.ptxsim.parser import Entry, Variable, parse
 
 _ASSUMED_ARRAY, _ASSUMED_INTEGER, _ASSUMED_FLOAT = "float32[1048576]", "256", "1.0"
 _ASSUMED_BLOCK, _ASSUMED_SHARED_BYTES = (128,), 48 * 1024
 _ARGUMENT_HINT = (
-    "an argument is a number, null, a .npy file, or an array such as float16[64,32] or int32[8]=0"
+    "an argument is a number, null, a .npy file, an array such as float16[64,32] or int32[8]=0, "
+    "or a tensor map as ARRAY@BOX/SWIZZLE, such as float16[256,64]@64,64/128"
 )
 
 
 def simulate(
     reference: str,
     arguments: Sequence[str],
-    grid: str,
+    grid: str | None,
     block: str | None,
+    cluster: str | None,
     shared_bytes: int | None,
     options: Sequence[str],
     seed: int,
@@ -41,16 +44,18 @@ def simulate(
     values = [
         _argument(text, parameter, rng) for text, parameter in zip(texts, entry.parameters, strict=True)
     ]
-    blocks = _sizes(grid)
+    together = _sizes(cluster) if cluster else entry.required_cluster
+    blocks = _sizes(grid) if grid else together or (1,)
     threads = _sizes(block) if block else entry.required_block or entry.largest_block or _ASSUMED_BLOCK
-    title = f"{entry.name}: grid {blocks}, block {threads}".replace(",)", ")")
+    title = f"{entry.name}: grid {blocks}, block {threads}" + f", cluster {together}" * bool(together)
+    title = title.replace(",)", ")")
     if assumed:
         title += f"; assumed the arguments {' '.join(assumed)}"
     if shared_bytes is None:
         shared_bytes = _ASSUMED_SHARED_BYTES * entry.uses_dynamic_shared
         title += f"; assumed --shared-bytes {shared_bytes}" * entry.uses_dynamic_shared
-    data = {"kernel": entry.name, "grid": blocks, "block": threads, "arguments": texts}
-    return simulated(title, data, lambda: [run_entry(entry, blocks, threads, values, shared_bytes)])
+    data = {"kernel": entry.name, "grid": blocks, "block": threads, "cluster": together, "arguments": texts}
+    return simulated(title, data, lambda: [run_entry(entry, blocks, threads, values, shared_bytes, together)])
 
 
 def _load_entry(reference: str, options: Sequence[str], arch: str) -> Entry:
@@ -85,6 +90,10 @@ def _sizes(text: str) -> tuple[int, ...]:
 
 
 def _assume(parameter: Variable) -> str:
+    if parameter.size_bytes > 8:
+        raise UsageError(
+            f"{parameter.name} has {parameter.size_bytes} bytes, and must be given", hint=_ARGUMENT_HINT
+        )
     if parameter.type.precision:
         return _ASSUMED_FLOAT
     return _ASSUMED_ARRAY if parameter.size_bytes == 8 else _ASSUMED_INTEGER
@@ -94,6 +103,8 @@ def _argument(text: str, parameter: Variable, rng: np.random.Generator) -> Any:
     try:
         if text == "null":
             return None
+        if match := re.fullmatch(r"(.+)@([\d,]+)(?:/(\d+))?", text):
+            return TensorMap(_argument(match[1], parameter, rng), _sizes(match[2]), int(match[3] or 0))
         if text.endswith(".npy"):
             return np.ascontiguousarray(np.load(text))
         if match := re.fullmatch(r"(\w+)\[(.*)\](?:=(.+))?", text):
