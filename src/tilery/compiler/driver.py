@@ -22,6 +22,7 @@ from tilery.backends.registry import backend_for
 from tilery.compiler.split import split_host
 from tilery.errors import CompileError
 from tilery.ir import Buffer, Const, Launch, PrimFunc, Var
+from tilery.ir.traversal import walk
 from tilery.ir.verifier import verify
 from tilery.passes.check_tile_bounds import check_tile_bounds
 from tilery.passes.erase_tfloat32 import erase_tfloat32
@@ -54,6 +55,10 @@ def compile_artifact(func: PrimFunc, options: CompileOptions) -> Artifact:
 def lower(func: PrimFunc, options: CompileOptions) -> tuple[Plan, tuple[KernelDefinition, ...]]:
     run = functools.partial(run_passes, verify_each=options.pass_configs.get(VERIFY_PASSES))
     whole = run(merge_aliases(verify(func), options.aliases), SHARED_PIPELINE)
+    if not any(isinstance(node, Launch) for node in walk(whole)):
+        from tilery.schedules.scheduler import apply_default_schedule
+
+        whole = run(whole, [functools.partial(apply_default_schedule, target=options.target)])
     plan, launches = split_host(whole, options.out_idx)
     return plan, tuple(
         _define(run(launch, backend_for(options).pipeline(launch)), settings)

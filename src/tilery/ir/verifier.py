@@ -44,6 +44,7 @@ class _Verifier:
         self.memory_bytes: dict[Var, int | None] = {}
         self.enclosing: list[type[Stmt]] = []
         self.host_values: set[Var | Buffer] | None = None  # inside a trusted launch
+        self.is_plain_nest = False  # a function without launches, which a default schedule gives some
         self.cluster_size, self.is_thread_level = 1, False
 
     # Names
@@ -188,6 +189,7 @@ class _Verifier:
         tensors = {position for position, param in enumerate(func.params) if isinstance(param, Buffer)}
         if not tensors.issuperset(func.outputs) or len(set(func.outputs)) < len(func.outputs):
             raise _error(f"the outputs {func.outputs} are not positions of distinct tensor parameters")
+        self.is_plain_nest = not any(isinstance(node, nodes.Launch) for node in walk(func.body))
         self.statements(func.body)
 
     def statements(self, body: Body) -> None:
@@ -233,7 +235,8 @@ class _Verifier:
                 if node.is_output and self.enclosing:
                     raise _error(f"the output {buffer.name} is allocated in a kernel, a loop or a branch")
                 if buffer.scope is not Scope.GLOBAL:
-                    self.in_kernel(f"the allocation of {buffer.name}")
+                    if not (self.is_plain_nest and buffer.scope in (Scope.LOCAL, Scope.VAR)):
+                        self.in_kernel(f"the allocation of {buffer.name}")
                 elif nodes.Launch in self.enclosing:
                     raise _error(
                         f"the tensor {buffer.name} is allocated in a kernel", "move it before T.Kernel"
@@ -299,7 +302,8 @@ class _Verifier:
             raise _error(f"{word} has no loop to act on", "put it in a loop of the same kernel")
 
     def parallel(self, node: nodes.Parallel) -> None:
-        self.in_kernel("T.Parallel")
+        if not self.is_plain_nest:
+            self.in_kernel("T.Parallel")
         if nodes.Parallel in self.enclosing:
             raise _error("T.Parallel loops cannot nest", "write one T.Parallel(m, n), or make one T.serial")
         if not node.vars or len(node.vars) != len(node.extents):

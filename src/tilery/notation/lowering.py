@@ -45,13 +45,13 @@ def indices_of(assignment: Assignment) -> list[str]:
 
 def value_type(text: str, operands: tuple[Operand, ...]) -> ValueType:
     """The dtype of the right side."""
-    return _value_of(parse(text), operands).dtype
+    return value_of(parse(text), operands).dtype
 
 
 def lower(signature: Signature) -> Lowered:
     assignment = parse(signature.text)
-    value = _value_of(assignment, signature.operands)
-    result = Read(_tensor(signature.result), assignment.result.indices)
+    value = value_of(assignment, signature.operands)
+    result = Read(tensor_of(signature.result), assignment.result.indices)
     sizes = {index: Scalar(build.var(f"{index}_size")) for index in indices_of(assignment)}
     context = Context(Code(), {}, dict(sizes), DType(signature.result.index_dtype))
 
@@ -61,7 +61,7 @@ def lower(signature: Signature) -> Lowered:
         given.append((result, signature.result))
     arrays: list[Array] = []
     for read, operand in given:
-        context.storages[read.tensor] = _parameter(read, DType(operand.index_dtype), sizes, arrays)
+        context.storages[read.tensor] = parameter(read, DType(operand.index_dtype), sizes, arrays)
     written = arrays[-1:] if result.tensor in context.storages else []
 
     stages = plan(result, value)
@@ -76,15 +76,15 @@ def lower(signature: Signature) -> Lowered:
     return Lowered(func, tuple(dict.fromkeys(filter(None, map(_remark, stages)))))
 
 
-def _tensor(operand: Operand) -> Tensor:
+def tensor_of(operand: Operand) -> Tensor:
     return Tensor(operand.name, Format.parse(operand.format, operand.rank), np.dtype(operand.dtype))
 
 
-def _value_of(assignment: Assignment, operands: tuple[Operand, ...]) -> Term:
-    return term_of(assignment, {operand.name: _tensor(operand) for operand in operands})
+def value_of(assignment: Assignment, operands: tuple[Operand, ...]) -> Term:
+    return term_of(assignment, {operand.name: tensor_of(operand) for operand in operands})
 
 
-def _parameter(read: Read, index_dtype: DType, extents: dict[str, Scalar], arrays: list[Array]) -> Storage:
+def parameter(read: Read, index_dtype: DType, extents: dict[str, Scalar], arrays: list[Array]) -> Storage:
     tensor, format = read.tensor, read.tensor.format
     sizes = tuple(extents[index] for index in read.by_level)
 

@@ -24,6 +24,7 @@ from tilery.notation.terms import (
     Sum,
     Tensor,
     Term,
+    flatten,
     is_full,
     product,
     reads_of,
@@ -92,20 +93,9 @@ def _cheapest(options: Sequence[_Option] | Iterator[_Option]) -> _Option:
     return min(options, key=lambda option: option.cost)
 
 
-def _flatten(term: Term) -> tuple[Indices, list[Term]]:
-    """`term` as one sum of one product."""
-    if isinstance(term, Sum):
-        indices, factors = _flatten(term.body)
-        return term.indices + indices, factors
-    if isinstance(term, Apply) and term.op == "mul":
-        parts = [_flatten(arg) for arg in term.args]
-        return sum((part[0] for part in parts), ()), [factor for part in parts for factor in part[1]]
-    return (), [term]
-
-
 def _nested(term: Term, loops: Indices) -> Term:
     """The product in `term`, summed by `loops` in that order, with each factor as far out as it can be."""
-    factors = _flatten(term)[1]
+    factors = flatten(term)[1]
     for index in reversed(loops):
         inner = product([factor for factor in factors if index in factor.free], term.dtype)
         factors = [*(factor for factor in factors if index not in factor.free), Loop(index, inner)]
@@ -125,7 +115,7 @@ class _Planner:
     # Stages
 
     def stage(self, target: Read, term: Term) -> _Planned:
-        indices = _flatten(term)[0]
+        indices = flatten(term)[0]
         splits = self._splits(term)
         options = [self.stage(target, split) for split in splits]
         if not splits or len(indices) + len(target.indices) <= _MAX_FUSED:
@@ -139,7 +129,7 @@ class _Planner:
 
     def _splits(self, term: Term) -> list[Term]:
         """`term`, with the factors that share one summed index held together."""
-        indices, factors = _flatten(term)
+        indices, factors = flatten(term)
         found: dict[Term, float] = {}
         for index in indices:
             inside = [factor for factor in factors if index in factor.free]
@@ -236,7 +226,7 @@ class _Planner:
             return stored
         worst = path._replace(counts=path.worst)
         in_place = self._search(
-            _flatten(term)[0], term, path.order, lambda loops: self._inside(_nested(term, loops), worst, lane)
+            flatten(term)[0], term, path.order, lambda loops: self._inside(_nested(term, loops), worst, lane)
         )
         return _cheapest([in_place._replace(cost=in_place.cost + path.worst[-1]), stored])
 

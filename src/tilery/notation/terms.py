@@ -185,6 +185,17 @@ def product(factors: Sequence[Term], whole: ValueType) -> Term:
     )
 
 
+def flatten(term: Term) -> tuple[Indices, list[Term]]:
+    """`term` as one sum of one product."""
+    if isinstance(term, Sum):
+        indices, factors = flatten(term.body)
+        return term.indices + indices, factors
+    if isinstance(term, Apply) and term.op == "mul":
+        parts = [flatten(arg) for arg in term.args]
+        return sum((part[0] for part in parts), ()), [factor for part in parts for factor in part[1]]
+    return (), [term]
+
+
 def summed(indices: Iterable[str], body: Term) -> Term:
     indices = tuple(indices)
     return Sum(indices, body) if indices else body

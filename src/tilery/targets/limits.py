@@ -45,15 +45,21 @@ _ASSUMED_OF_ANY_GPU = Limits(16384, 128, 1)
 _warned: set[tuple[str, str]] = set()
 
 
-def resolve_limit(name: str, kind: str, options: Mapping[str, int | str]) -> int:
-    """The spec's value, else the attached device's, the architecture's, or a safe one with a warning."""
+def known_limit(name: str, kind: str, options: Mapping[str, int | str]) -> int | None:
+    """The spec's value, else the attached device's, else the architecture's."""
     if name in options:
         return int(options[name])
     if (device := attached(kind)) is not None:
         return int(getattr(device.limits, name))
-    limits = ARCHITECTURES.get(str(options.get("arch")))
-    value: int = getattr(limits or _ASSUMED.get(kind, _ASSUMED_OF_ANY_GPU), name)
-    if limits is None and (kind, name) not in _warned:
+    return getattr(ARCHITECTURES.get(str(options.get("arch"))), name, None)
+
+
+def resolve_limit(name: str, kind: str, options: Mapping[str, int | str]) -> int:
+    """The known value, or else a safe one with a warning."""
+    if (known := known_limit(name, kind, options)) is not None:
+        return known
+    value: int = getattr(_ASSUMED.get(kind, _ASSUMED_OF_ANY_GPU), name)
+    if (kind, name) not in _warned:
         _warned.add((kind, name))
         warnings.warn(
             f"the {kind} target does not give {name}, so {value} is assumed; "

@@ -22,19 +22,29 @@ from tilery.kernel.notation.operands import Bound, Shape
 from tilery.kernel.notation.signatures import with_operands
 from tilery.notation import parse
 from tilery.notation.assembly import OTHER_PATTERN, TOO_MANY_ENTRIES
+from tilery.notation.dense import is_dense, loop_nest
 from tilery.notation.lowering import lower
+from tilery.targets import Target
 
-_TARGETS = ("cpu", "interpreter")
+_SPARSE_TARGETS = ("cpu", "interpreter")
 _MAX_LATEST = 4  # so that operands which take turns, such as A and its transpose, stay on the direct path
 
 
 def compile_signature(signature: Signature, options: CompileOptions) -> NotationKernel:
-    if options.target.kind not in _TARGETS:
+    if options.target.is_guess:  # The operands are on the host.
+        options = replace(options, target=Target("cpu"))
+    kind = options.target.kind
+    if kind not in _SPARSE_TARGETS and not is_dense(signature):
         raise TargetError(
-            f"index notation and sparse operands cannot run on the target {options.target}",
-            hint='use target="cpu" or target="interpreter"',
+            f"sparse operands and results cannot run on the target {options.target}",
+            hint='use target="cpu" or target="interpreter", or make them dense',
         )
-    func, remarks = lower(signature)
+    # No rule tiles a complex product, which the planner's loops do well enough on a CPU.
+    is_complex = any(each.dtype.startswith("complex") for each in signature.operands)
+    if is_dense(signature) and kind != "interpreter" and not (is_complex and kind == "cpu"):
+        func, remarks = loop_nest(signature), tuple[str, ...]()
+    else:
+        func, remarks = lower(signature)
     options = replace(options, signature=replace(signature, remarks=remarks))
     artifact, from_cache = compile_with_edits(func, options)
     return NotationKernel(artifact, from_cache=from_cache)

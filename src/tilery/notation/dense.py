@@ -1,0 +1,124 @@
+"""All-dense index notation as plain loops, for a default schedule to tile."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+
+from tilery import ir
+from tilery.abi.signature import Signature
+from tilery.dtypes import DType
+from tilery.formats import Format
+from tilery.ir import build
+from tilery.notation import numbers
+from tilery.notation.code import Array, Code, Scalar
+from tilery.notation.levels import Values, values_shape
+from tilery.notation.lowering import indices_of, parameter, tensor_of, value_of
+from tilery.notation.numbers import Number
+from tilery.notation.parser import parse
+from tilery.notation.terms import (
+    Apply,
+    Constant,
+    Indices,
+    Read,
+    Sum,
+    Tensor,
+    Term,
+    flatten,
+    product,
+    reads_of,
+)
+
+Point = dict[str, Scalar]
+
+
+def is_dense(signature: Signature) -> bool:
+    return all(tensor_of(each).format.is_dense for each in (*signature.operands, signature.result))
+
+
+def loop_nest(signature: Signature) -> ir.PrimFunc:
+    """A function with the parameters that `lowering.lower` gives. Each sum has a temporary of its own."""
+    assignment = parse(signature.text)
+    value = value_of(assignment, signature.operands)
+    result = Read(tensor_of(signature.result), assignment.result.indices)
+    sizes = {index: Scalar(build.var(f"{index}_size")) for index in indices_of(assignment)}
+    reads = {read.tensor.name: read for read in reversed(reads_of(value))}
+    given = [*(reads[operand.name] for operand in signature.operands), result]
+    arrays: list[Array] = []
+    writer = _Writer(sizes, given)
+    for read in given:
+        writer.values[read.tensor] = parameter(read, DType("int32"), sizes, arrays).values
+    writer.assign(result, writer.without_sums(value))
+    params = [*(array.buffer for array in arrays), *(size.expr for size in sizes.values())]
+    return ir.PrimFunc(
+        f"compute_{result.tensor.name}",
+        tuple(param for param in params if isinstance(param, ir.Buffer | ir.Var)),
+        writer.code.finish(arrays[-1:]),
+    )
+
+
+class _Writer:
+    def __init__(self, sizes: Point, given: Sequence[Read]) -> None:
+        self.code = Code()
+        self.values: dict[Tensor, Values] = {}
+        self._sizes = sizes
+        self._given = given
+
+    def without_sums(self, term: Term) -> Term:
+        """`term`, reading the temporaries that this computes its sums into."""
+        indices, factors = flatten(term)
+        if not indices:
+            if isinstance(term, Apply):
+                return Apply(term.op, tuple(map(self.without_sums, term.args)), term.dtype)
+            return term
+        factors, left = [self.without_sums(factor) for factor in factors], list(indices)
+        while left:
+            total = min((_first_sum(index, left, factors, term) for index in left), key=self._cost)
+            factors = [*(each for each in factors if total.indices[0] not in each.free), self._stored(total)]
+            left = [index for index in left if index not in total.indices]
+        return product(factors, term.dtype)
+
+    def _cost(self, total: Sum) -> tuple[int, bool]:
+        """Sizes are unknown, so: the fewest loops, and then a temporary no larger than some given array."""
+        return len(total.body.free), not any(total.free <= read.free for read in self._given)
+
+    def _stored(self, total: Sum) -> Read:
+        order = [index for read in reversed(self._given) for index in read.by_level]
+        indices = tuple(sorted(total.free, key=order.index))
+        tensor = Tensor(f"sum_{''.join(total.indices)}", Format.parse("dense", len(indices)), total.dtype)
+        shape = values_shape([self._sizes[index] for index in indices], total.dtype)
+        array = self.code.allocate(tensor.name, shape, numbers.part_type(total.dtype))
+        values = self.values[tensor] = Values(array, total.dtype)
+        with self._loops(indices) as point:
+            element = tuple(point.values())
+            values.store(self.code, element, numbers.constant(0, total.dtype))
+            with self._loops(total.indices) as inner:
+                values.store(self.code, element, self._value(total.body, point | inner), adds=True)
+        return Read(tensor, indices)
+
+    def assign(self, target: Read, term: Term) -> None:
+        with self._loops(target.by_level) as point:
+            self.values[target.tensor].store(self.code, tuple(point.values()), self._value(term, point))
+
+    @contextmanager
+    def _loops(self, indices: Indices) -> Iterator[Point]:
+        with ExitStack() as loops:
+            yield {
+                index: loops.enter_context(self.code.loop(index, 0, self._sizes[index])) for index in indices
+            }
+
+    def _value(self, term: Term, point: Point) -> Number:
+        if isinstance(term, Read):
+            return self.values[term.tensor][tuple(point[index] for index in term.by_level)]
+        if isinstance(term, Constant):
+            return numbers.constant(term.value, term.dtype)
+        assert isinstance(term, Apply)
+        return numbers.apply(self.code, term.op, [self._value(arg, point) for arg in term.args], term.dtype)
+
+
+def _first_sum(index: str, indices: Sequence[str], factors: Sequence[Term], whole: Term) -> Sum:
+    """The factors that have `index`, summed over it and over whatever else only they have."""
+    inside = [factor for factor in factors if index in factor.free]
+    outside = {each for factor in factors if index not in factor.free for each in factor.free}
+    own = [each for each in indices if each != index and each not in outside]
+    return Sum((index, *own), product(inside, whole.dtype))

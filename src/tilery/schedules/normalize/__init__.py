@@ -1,0 +1,1 @@
+"""From loops as a user wrote them to the few forms that the rules match."""

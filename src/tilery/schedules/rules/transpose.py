@@ -1,0 +1,79 @@
+"""Elementwise work that reads along one axis and writes along another. A tile turns each such operand."""
+
+from __future__ import annotations
+
+from tilery.ir import Allocate, Body, BufferLoad, Expr, build
+from tilery.ir.effects import memory_written
+from tilery.ir.traversal import free_vars, rewrite, substitute, walk
+from tilery.schedules.machine import Machine
+from tilery.schedules.normalize.forms import Fused, uses
+from tilery.schedules.rules.elementwise import output_order
+from tilery.schedules.tiling import (
+    Choice,
+    Tiles,
+    at_point,
+    element,
+    fastest_axis,
+    launch,
+    parallel,
+    power_of_two,
+    store,
+    tile,
+    when,
+)
+
+_CPU_EDGE = 64
+_GPU_EDGE = 32
+_SMALLEST_EDGE = 2
+
+
+def transpose(work: Fused, machine: Machine) -> Choice | None:
+    axes = output_order(work)
+    if work.folds or len(axes) < 2:
+        return None
+    names, written = {step.var for step in work.steps}, memory_written(work.stores)
+    along = {
+        load: fastest_axis(load, axes)
+        for load in walk(work)
+        if isinstance(load, BufferLoad)
+        and uses(load, axes[-1:])
+        and names.isdisjoint(free_vars(load))
+        and written.isdisjoint(free_vars(load))
+    }
+    down = next((axis for axis in along.values() if axis not in (None, axes[-1])), None)
+    if down is None:
+        return None
+    turned = [load for load, axis in along.items() if axis == down]
+
+    edge = _GPU_EDGE if machine.is_gpu else _CPU_EDGE
+    height, width = (min(edge, power_of_two(axis.size or edge)) for axis in (down, axes[-1]))
+    if machine.is_gpu:
+        # An odd number of words in a row puts the elements of a column in different banks.
+        pads = [max(4 // load.dtype.bytes, 1) for load in turned]
+        while machine.shared_bytes < sum(
+            (width * (height + pad) * load.dtype.bytes + 16) for load, pad in zip(turned, pads, strict=True)
+        ):
+            if max(height, width) <= _SMALLEST_EDGE:
+                return None
+            height, width = (height // 2, width) if height > width else (height, width // 2)
+    rows, columns = Tiles.of([down], height, "by"), Tiles.of(axes[-1:], width, "bx")
+    batch = Tiles.of((axis for axis in axes[:-1] if axis != down), 1, "bz")
+    i, j = build.var("i"), build.var("j")
+    point = batch.at(0) | rows.at(i) | columns.at(j)
+
+    body: Body = ()
+    staged: dict[Expr, Expr] = {}
+    for at, load in enumerate(turned):
+        # The CPU turns whole vectors as it fills the tile, and a GPU's threads turn it as they read it.
+        shape, place = ((width, height + pads[at]), (j, i)) if machine.is_gpu else ((height, width), (i, j))
+        buffer = tile(f"{load.buffer.name}_tile", shape, load.dtype)
+        staged[load] = cell = element(buffer, *place)
+        body += (Allocate(buffer), *parallel({j: width, i: height}, (store(cell, substitute(load, point)),)))
+    finish = at_point(_replaced(work, staged), point)
+    body += parallel({i: height, j: width}, when([rows.holds(i), columns.holds(j)], finish))
+    values = {"block_rows": height, "block_columns": width, "threads": machine.threads}
+    return Choice("transpose", values, (launch([columns, rows, batch], body, machine),))
+
+
+def _replaced(work: Fused, staged: dict[Expr, Expr]) -> Fused:
+    return rewrite(work, lambda node: staged.get(node, node) if isinstance(node, BufferLoad) else node)
