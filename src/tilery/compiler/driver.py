@@ -24,6 +24,7 @@ from tilery.errors import CompileError
 from tilery.ir import Buffer, Const, Launch, PrimFunc, Var
 from tilery.ir.traversal import walk
 from tilery.ir.verifier import verify
+from tilery.passes.check_instructions import check_instructions
 from tilery.passes.check_tile_bounds import check_tile_bounds
 from tilery.passes.erase_tfloat32 import erase_tfloat32
 from tilery.passes.label_prints import label_prints
@@ -54,14 +55,16 @@ def compile_artifact(func: PrimFunc, options: CompileOptions) -> Artifact:
 
 def lower(func: PrimFunc, options: CompileOptions) -> tuple[Plan, tuple[KernelDefinition, ...]]:
     run = functools.partial(run_passes, verify_each=options.pass_configs.get(VERIFY_PASSES))
-    whole = run(merge_aliases(verify(func), options.aliases), SHARED_PIPELINE)
+    kind, backend = options.target.kind, backend_for(options)
+    func = check_instructions(verify(func), kind, getattr(backend, "arch", None) if "cuda" in kind else None)
+    whole = run(merge_aliases(func, options.aliases), SHARED_PIPELINE)
     if not any(isinstance(node, Launch) for node in walk(whole)):
         from tilery.schedules.scheduler import apply_default_schedule
 
         whole = run(whole, [functools.partial(apply_default_schedule, target=options.target)])
     plan, launches = split_host(whole, options.out_idx)
     return plan, tuple(
-        _define(run(launch, backend_for(options).pipeline(launch)), settings)
+        _define(run(launch, backend.pipeline(launch)), settings)
         for launch, settings in zip(launches, _settings_of(launches, options.settings), strict=True)
     )
 
@@ -77,6 +80,13 @@ def _settings_of(launches: Sequence[PrimFunc], chosen: KernelSettings) -> list[K
                 hint="leave block_dim out, or pass the same value as threads= to T.Kernel",
                 span=launch.span,
             )
+        cluster = chosen.cluster_dim if launch.cluster == (1, 1, 1) else launch.cluster
+        if chosen.cluster_dim not in (None, cluster):
+            raise CompileError(
+                f"cluster_dim={chosen.cluster_dim} in the settings contradicts the kernel's {cluster}",
+                hint="leave cluster_dim out, or pass the kernel's own value",
+                span=launch.span,
+            )
         name = (chosen.kernel_name or func.name) + (f"_{index}" if len(launches) > 1 else "")
         cluster = chosen.cluster_dim if launch.cluster == (1, 1, 1) else launch.cluster
         if chosen.cluster_dim not in (None, cluster):
@@ -85,7 +95,11 @@ def _settings_of(launches: Sequence[PrimFunc], chosen: KernelSettings) -> list[K
                 hint="leave cluster_dim out",
                 span=launch.span,
             )
-        each.append(replace(chosen, block_dim=launch.threads, kernel_name=name, cluster_dim=cluster))
+        each.append(
+            replace(
+                chosen, block_dim=launch.threads, cluster_dim=cluster, kernel_name=name, cluster_dim=cluster
+            )
+        )
     return each
 
 
