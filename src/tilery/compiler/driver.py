@@ -88,6 +88,7 @@ def _settings_of(launches: Sequence[PrimFunc], chosen: KernelSettings) -> list[K
                 span=launch.span,
             )
         name = (chosen.kernel_name or func.name) + (f"_{index}" if len(launches) > 1 else "")
+        name = (chosen.kernel_name or func.name) + (f"_{index}" if len(launches) > 1 else "")
         cluster = chosen.cluster_dim if launch.cluster == (1, 1, 1) else launch.cluster
         if chosen.cluster_dim not in (None, cluster):
             raise CompileError(
@@ -95,11 +96,7 @@ def _settings_of(launches: Sequence[PrimFunc], chosen: KernelSettings) -> list[K
                 hint="leave cluster_dim out",
                 span=launch.span,
             )
-        each.append(
-            replace(
-                chosen, block_dim=launch.threads, cluster_dim=cluster, kernel_name=name, cluster_dim=cluster
-            )
-        )
+        each.append(replace(chosen, block_dim=launch.threads, cluster_dim=cluster, kernel_name=name))
     return each
 
 
