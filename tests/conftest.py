@@ -13,7 +13,7 @@ from hypothesis import HealthCheck, settings
 
 import tilery
 from support import refusals
-from support.toolchains import require_module
+from support.toolchains import require, require_module
 from tilery.compiler import compile_cached
 from tilery.drivers.devices import devices
 from tilery.passes import runner
@@ -128,6 +128,12 @@ def _able_to_run(target):
         pytest.skip("needs a CUDA device")
     if target.kind == "cuda-sim":
         require_module("cuda")
+    if target.kind == "opencl":
+        require(bool(devices("opencl")), "pyopencl and an OpenCL device")
+    if target.kind in ("hip", "metal") and not devices(target.kind):
+        from support.stand_ins import standing_in
+
+        return standing_in(target)
     if target.kind != "cpu" or target.cpu.runs_here:
         return contextlib.nullcontext()
     if target.cpu.arch != "aarch64":

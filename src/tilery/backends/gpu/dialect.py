@@ -25,13 +25,36 @@ CPP_KEYWORDS = """
     typeid typename using virtual xor xor_eq std
 """
 
+_NARROW_FLOATS = ("float16", "bfloat16", "float8_e4m3fn", "float8_e5m2")
+
+# The names that OpenCL C and the languages after it give to types.
+VECTOR_TYPE_NAMES = {
+    **{
+        DType(f"{sign}int{bits}"): sign + name
+        for bits, name in ((8, "char"), (16, "short"), (32, "int"), (64, "long"))
+        for sign in ("", "u")
+    },
+    **{DType(name): f"{name}_t" for name in _NARROW_FLOATS},
+    DType("bool"): "bool",
+    DType("float32"): "float",
+}
+
+
+def bit_typedefs(uint8: str, uint16: str) -> dict[str, str]:
+    """The narrow floats, from the names of the integers that hold them."""
+    return {
+        f"{name}_t": f"typedef {uint8 if DType(name).bits == 8 else uint16} {name}_t; /* its bits: convert it to compute */"
+        for name in _NARROW_FLOATS
+    }
+
 
 @dataclass(frozen=True)
 class Dialect:
     """Operators are looked up by their operands' dtype in `functions`, then in `templates`.
 
     Besides those of the IR there are `to_DTYPE`, `as_DTYPE` (the same bits), `atomic_OP` (pointer, value)
-    and `atomic_cas` (pointer, expected, desired), each of which gives what the cell held. A dialect must
+    and `atomic_cas` (pointer, expected, desired), each of which gives what the cell held, and
+    `atomic_load` (pointer). A dialect must
     have the maths library, `as_` between floats and unsigned integers, `popcount`, `clz` and `atomic_cas`
     of uint32. The rest have portable templates. Templates are those of `cfamily.helpers`, with `$A` for
     the address space of an atomic's cell.
@@ -55,5 +78,6 @@ class Dialect:
     alignment: str = "__attribute__((aligned({})))"
     long_suffix: str = "ll"
     preamble: str = ""
+    assumes_strict_aliasing: bool = False  # so that a view of another dtype must say that it may alias
     reserved: frozenset[str] = frozenset()  # besides C's keywords, and every name in these tables
     reserved_pattern: str = ""

@@ -131,7 +131,7 @@ class GpuExpressions(CPrinter):
         assert isinstance(memory, PointerType)
         if memory.element.dtype == buffer.dtype:
             return Code(self.name(buffer.data))
-        return self.address_as(buffer.data, self.type_name(buffer.dtype), buffer.scope)
+        return self.address_as(buffer.data, self.helpers.aliasing_type_name(buffer.dtype), buffer.scope)
 
     def element(self, buffer: Buffer, indices: tuple[Expr, ...]) -> Code:
         if buffer.scope is Scope.VAR:

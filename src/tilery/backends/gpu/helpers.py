@@ -16,7 +16,7 @@ _MANTISSA_BITS = {dtypes.float16: 10, dtypes.bfloat16: 7, dtypes.float8_e4m3fn: 
 
 _ATOMIC_ON_WORD = """
     static inline $T @self($A$T* cell, $T value) {
-        $U seen = *($Avolatile $U*)cell, expected;
+        $U seen = @atomic_load<WORD>(($A$U*)cell), expected;
         $T old;
         do {
             expected = seen;
@@ -30,7 +30,7 @@ _ATOMIC_IN_WORD = """
     static inline $T @self($A$T* cell, $T value) {
         const $<uint32> place = ($<uint32>)($<uint64>)cell & 3, mask = MASK << 8 * place;
         $A$<uint32>* word = ($A$<uint32>*)(($A$<uint8>*)cell - place);
-        $<uint32> seen = *($Avolatile $<uint32>*)word, expected;
+        $<uint32> seen = @atomic_load<uint32>(word), expected;
         $T old;
         do {
             expected = seen;
@@ -56,6 +56,13 @@ class GpuHelpers(Helpers):
     def named_type(self, name: str) -> str:
         if name in self._dialect.typedefs:
             self.types[name] = self._dialect.typedefs[name]
+        return name
+
+    def aliasing_type_name(self, dtype: DType) -> str:
+        plain, name = self.type_name(dtype), f"{self.prefix}any_{dtype}"
+        if not self._dialect.assumes_strict_aliasing:
+            return plain
+        self.types[name] = f"typedef {plain} __attribute__((may_alias)) {name};"
         return name
 
     def source(self) -> str:
@@ -86,6 +93,8 @@ class GpuHelpers(Helpers):
         return text.replace("$A", self._dialect.address_spaces.get(self._scope, ""))
 
     def _portable(self, op: str, dtype: DType) -> str:
+        if op == "atomic_load":
+            return "static inline $T @self($A$T* cell) { return *($Avolatile $T*)cell; }"
         if op.startswith("atomic_") and op != "atomic_cas":
             return self._atomic_by_swapping(op.removeprefix("atomic_"), dtype)
         if op in ("popcount", "clz") and dtype != dtypes.uint32:

@@ -83,6 +83,10 @@ class GpuPrinter(GpuExpressions):
             return f"{self.pointer_type(f'const {element}', Scope.GLOBAL)} {self.dialect.restrict} {name}"
         return f"{self.pointer_type(element, Scope.GLOBAL)} {name}"
 
+    def prologue(self) -> list[str]:
+        """Lines that open the body of the function whose parameters were just listed."""
+        return []
+
     def allocate(self, node: Allocate) -> None:
         buffer = node.buffer
         qualifier = self.dialect.shared_qualifier * (buffer.scope is Scope.SHARED)
@@ -118,6 +122,8 @@ class GpuPrinter(GpuExpressions):
         header, listed = self.header(definition, self.symbol(definition)), self.parameters(definition)
         separator = "\n        " if len(header) + len(", ".join(listed)) > 110 else ""
         with self.block(f"{header}({separator}{f',{separator or chr(32)}'.join(listed)})"):
+            for text in self.prologue():
+                self.line(text)
             used = free_vars(launch.body)
             indices = (*self.dialect.block_indices[: len(launch.block_vars)], *self.dialect.thread_indices)
             for var, text in zip(launch.block_vars + launch.thread_vars, indices, strict=True):

@@ -79,13 +79,13 @@ class GpuBackend:
 
     def build(self, sources: Sources, definitions: Sequence[KernelDefinition]) -> bytes:
         model = self.model()
-        entries = tuple(map(self._entry, definitions))
+        entries = tuple(map(self.entry, definitions))
         parts = self.compile(sources, definitions)
         return Program(
             sources.kernel, entries, parts, max(model.vector_bytes, 1), model.index_bits
         ).to_bytes()
 
-    def _entry(self, definition: KernelDefinition) -> Entry:
+    def entry(self, definition: KernelDefinition) -> Entry:
         from tilery.backends.gpu.report_reader import Reports
 
         reports = Reports.of(definition.body)

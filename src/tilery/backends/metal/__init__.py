@@ -1,0 +1,1 @@
+"""The Metal Shading Language, launched on PyTorch's MPS tensors."""
