@@ -88,14 +88,6 @@ def _settings_of(launches: Sequence[PrimFunc], chosen: KernelSettings) -> list[K
                 span=launch.span,
             )
         name = (chosen.kernel_name or func.name) + (f"_{index}" if len(launches) > 1 else "")
-        name = (chosen.kernel_name or func.name) + (f"_{index}" if len(launches) > 1 else "")
-        cluster = chosen.cluster_dim if launch.cluster == (1, 1, 1) else launch.cluster
-        if chosen.cluster_dim not in (None, cluster):
-            raise CompileError(
-                f"cluster_dim={chosen.cluster_dim} in the settings contradicts the kernel's cluster {cluster}",
-                hint="leave cluster_dim out",
-                span=launch.span,
-            )
         each.append(replace(chosen, block_dim=launch.threads, cluster_dim=cluster, kernel_name=name))
     return each
 
