@@ -324,6 +324,16 @@ class Analyzer:
             if _contains((0, factor - 1), self.form_bounds(fine)):
                 inner_quotient, inner_rest = self._divmod(coarse, divisor // factor, dtype)
                 return quotient + inner_quotient, inner_rest * factor + fine
+        match rest.to_expr(dtype):
+            # x // 2 // 4 is x // 8, x % 32 // 8 is x // 8 % 4, and x % 32 % 8 is x % 8.
+            case Call("floordiv", (value, Const(int(first)))) as term if first > 0 and self.is_exact(value):
+                if first * divisor <= dtype.max_value:
+                    whole = self._divmod(self.linear(value), first * divisor, dtype)[0]
+                    return quotient + whole, Linear({build.call("floormod", term, divisor): 1})
+            case Call("floormod", (value, Const(int(period)))) if period > 0 and period % divisor == 0:
+                if self.is_exact(value):
+                    high_digits, digit = self._divmod(self.linear(value), divisor, dtype)
+                    return quotient + self._divmod(high_digits, period // divisor, dtype)[1], digit
         operands = (rest.to_expr(dtype), build.const(divisor, dtype))
         return (
             quotient + Linear({Call("floordiv", operands, dtype): 1}),

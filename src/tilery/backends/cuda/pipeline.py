@@ -7,6 +7,8 @@ from typing import Any
 
 from tilery.backends.cuda.legalize import select_instructions
 from tilery.backends.cuda.pairs import pair_conversions
+from tilery.backends.cuda.printer import capability_of
+from tilery.backends.cuda.tiles.addresses import hoist_addresses
 from tilery.backends.cuda.tiles.fences import commit_products, fence_proxies, pin_accumulators
 from tilery.backends.cuda.tiles.pipelining import pipeline_copies
 from tilery.backends.cuda.tiles.swizzle import undescribable_memory
@@ -21,22 +23,21 @@ from tilery.passes.runner import Pass
 
 
 def pipeline(launch: PrimFunc, model: GpuModel, arch: str, pass_configs: Mapping[str, Any]) -> list[Pass]:
-    generation = int(arch.removeprefix("sm_").rstrip("af"))
+    generation = capability_of(arch)
     tensor_cores = TensorCores(
         allows_tf32=bool(pass_configs.get("tl.enable_fast_math")),
         has_wgmma=arch == "sm_90a" and not pass_configs.get("tl.disable_wgmma"),
         has_stmatrix=generation >= 90,
         undescribable=undescribable_memory(launch),
     )
+    staging = [shared.bound(pipeline_copies, model=model)] * (generation >= 80)
     return [
         shared.bound(refuse_vector_types, model=model),
         *shared.pipeline(
             launch,
             model,
             pass_configs,
-            tile_passes=[shared.bound(pipeline_copies, model=model), commit_products]
-            if generation >= 80
-            else [],
+            tile_passes=[*staging, commit_products],
             matrix_unit=tensor_cores if generation >= 80 else None,
             thread_passes=[swizzle_tiles, pin_accumulators],
             ordered_passes=[fence_proxies, wrap_data_arithmetic],
@@ -45,4 +46,5 @@ def pipeline(launch: PrimFunc, model: GpuModel, arch: str, pass_configs: Mapping
         legalize_scalars,
         *[pair_conversions] * (generation >= 80),
         select_instructions,
+        hoist_addresses,
     ]

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
+from tilery.ir.ptx import common
 from tilery.ir.ptx.row import Instruction
 
 
 def _mma(depth: int, total: str, kind: str) -> Instruction:
-    """A warp adds a 16 x `depth` by `depth` x 8 product to `d`. Each is 32 bytes deep."""
+    """A warp computes `d = a @ b + c`, where `a` is 16 x `depth` and `b` is `depth` x 8."""
     register = "f32" if total == "f32" else "b32"
     return Instruction(
-        f"d: inout {register}[4], a: in b32[4], b: in b32[2]",
-        f"mma.sync.aligned.m16n8k{depth}.row.col.{total}.{kind}.{kind}.{total} $d, $a, $b, $d;",
+        f"d: out {register}[4], a: in b32[4], b: in b32[2], c: in {register}[4]",
+        f"mma.sync.aligned.m16n8k{depth}.row.col.{total}.{kind}.{kind}.{total} $d, $a, $b, $c;",
         since=80,
         orders_memory=False,
     )
@@ -39,7 +42,7 @@ def _wgmma(depth: int, total: str, kind: str, a: str) -> Instruction:
 # For each type of operand: the terms in 32 bytes, and the type of their sum.
 _KINDS = {"f16": (16, "f32"), "bf16": (16, "f32"), "tf32": (8, "f32"), "s8": (32, "s32"), "u8": (32, "s32")}
 
-ROWS: dict[str, Instruction] = {
+_MOVES = {
     # Lanes 8i to 8i + 7 give the 16-byte rows of matrix i. Lane n gets word n of each, or of its transpose.
     "ldmatrix": Instruction(
         "d: out b32[count], row: shared, count: const, order: |.trans",
@@ -51,6 +54,22 @@ ROWS: dict[str, Instruction] = {
         "stmatrix.sync.aligned.m8n8.x$count$order.shared.b16 [$row], $d;",
         since=90,
     ),
+}
+
+ROWS: dict[str, Instruction] = {
+    **_MOVES,
+    # The same, given a `shared_address`.
+    **{
+        f"{name}_at": replace(row, signature=row.signature.replace(": shared", ": b32"))
+        for name, row in (
+            _MOVES | {name: common.ROWS[name] for name in ("cp_async", "cp_async_padded")}
+        ).items()
+    },
+    "shared_address": Instruction(
+        "address: shared -> b32", "mov.b32 $result, $address;", orders_memory=False
+    ),
+    # The same value, which the C compiler cannot take apart.
+    "opaque": Instruction("value: b32 -> b32", "mov.b32 $result, $value;", has_effect=False),
     **{f"mma_{kind}": _mma(*row, kind) for kind, row in _KINDS.items()},
     **{f"wgmma_{kind}": _wgmma(*row, kind, "b64") for kind, row in _KINDS.items()},
     **{f"wgmma_{kind}_registers": _wgmma(*row, kind, "in b32[4]") for kind, row in _KINDS.items()},

@@ -45,13 +45,10 @@ def move_matrices(op: str, tile: Region, fragment: Registers, site: Site) -> Bod
     warp, row = build.call("floordiv", site.thread, WARP_SIZE), build.call("floormod", lane, 8)
 
     def move(first: Expr, count: int, known: Analyzer) -> Body:
-        # This lane gives the address of the first element of a row: find the register that gets it.
+        # The first lane's word is at the corner of its matrix.
         word = total(first, build.call("floormod", build.call("floordiv", lane, 8), count))
-        if is_transposed:
-            holder, place = build.call("floordiv", row, 2), total((word, 2), build.call("floormod", row, 2))
-        else:
-            holder, place = total((row, 4)), total((word, per_word))
-        index = layout.index(total((warp, WARP_SIZE), holder), place, site.group.count)
+        top, left = layout.index(total((warp, WARP_SIZE)), total((word, per_word)), site.group.count)
+        index = total(top, row), left
         address = AddressOf(tile.buffer, _within(tile, layout, index, (1, width), known), op == "stmatrix")
         words = register(fragment.buffer, total((first, per_word)), known, writes=op == "ldmatrix")
         return (instruction(op, words, address, count, is_transposed),)

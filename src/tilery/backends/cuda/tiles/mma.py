@@ -44,7 +44,7 @@ def plan_mma(op: Gemm, kind: str, site: Site, policy: WarpPolicy) -> GemmPlan | 
                 sums = register(c.buffer, total((i, 4 * grid.column_steps), (j, 4)), known, writes=True)
                 left = register(a_words.buffer, total((total(a_first, i), 4 * per_word)), known)
                 right = register(b_words.buffer, total((j, 2 * per_word)), known)
-                return (instruction(f"mma_{kind}", sums, left, right),)
+                return (instruction(f"mma_{kind}", sums, left, right, replace(sums, writes=False)),)
 
             def row(i: Expr, known: Analyzer) -> Body:
                 return repeated("j", grid.column_steps, known, lambda j, known: multiply(i, j, known))

@@ -6,6 +6,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -150,11 +151,13 @@ def _best(tile: Buffer, uses: list[_Use]) -> Swizzle | None:
 def _candidates(tile: Buffer, widest_bytes: int) -> Iterator[Swizzle]:
     """The first suits `ldmatrix`. The others suit words and bytes that are read down columns."""
     row_bytes = build.static_ints(tile.shape)[-1] * tile.dtype.bytes
-    span = math.gcd(row_bytes, LINE_BYTES)
-    for rows in (1, 2, 4):
-        for granule in (16, 32, 8, 4):
+    # Short rows can also be taken together, a line at a time.
+    joins_rows = row_bytes < LINE_BYTES and size_bytes(tile) % LINE_BYTES == 0
+    for width in (row_bytes, *[LINE_BYTES] * joins_rows):
+        span = math.gcd(width, LINE_BYTES)
+        for rows, granule in product((1, 2, 4), (16, 32, 8, 4)):
             if widest_bytes <= granule < span:
-                yield Swizzle(row_bytes, span, granule, rows * LINE_BYTES // span)
+                yield Swizzle(width, span, granule, rows * LINE_BYTES // span)
 
 
 def _conflicts(use: _Use, swizzle: Swizzle | None) -> int:
