@@ -13,17 +13,19 @@ def apply_all(functions, a, b, out_dtype):
     """
     n = len(a)
     rows = list(enumerate(functions.values()))
+    # A GPU has the same code for one thread as for many, and a simulator runs many as fast as one.
+    threads = 128 if tilery.Target().is_gpu else 1
 
     @T.prim_func
     def program(
         A: T.Tensor(n, a.dtype), B: T.Tensor(n, b.dtype), Out: T.Tensor((len(rows), 2, n), out_dtype)
     ):
-        with T.Kernel(1, threads=32):
+        with T.Kernel(1, threads=max(threads, 32)):
             for i in T.Parallel(n):
                 for row, function in rows:
                     Out[row, 0, i] = function(A[i], B[i])
-        with T.Kernel(1, threads=1):
-            for i in T.serial(n):
+        with T.Kernel(1, threads=threads):
+            for i in T.serial(T.get_thread_binding(), n, threads) if threads > 1 else T.serial(n):
                 for row, function in rows:
                     Out[row, 1, i] = function(A[i], B[i])
 

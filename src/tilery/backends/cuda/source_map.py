@@ -63,7 +63,7 @@ class SourceMap:
         return SimulationError(error.message, kind=error.kind, hint=error.hint, span=span, related=related)
 
     def in_tile(self, entry: Entry, byte: int, span: Span) -> str | None:
-        """Of the tiles that have this byte of shared memory at different times, the one that the line uses."""
+        """Of the tiles that have this byte at different times, the one that the line uses."""
         from tilery.backends.gpu.shared_memory import placements
 
         if (func := self._bodies.get(entry.definition.options.kernel_name)) is None:
