@@ -11,8 +11,8 @@ from tilery import dtypes
 from tilery.backends.interpreter import operators
 from tilery.backends.interpreter.cells import Cells, Strided, addresses
 from tilery.backends.interpreter.independence import PER_THREAD
-from tilery.backends.interpreter.memory import Definedness, Storage, View
-from tilery.backends.interpreter.races import Use
+from tilery.backends.interpreter.memory import Definedness, Origins, Storage, View
+from tilery.backends.interpreter.races import BlockHistory, Use
 from tilery.backends.interpreter.state import Block
 from tilery.backends.interpreter.values import (
     Lanes,
@@ -62,6 +62,8 @@ def declare(block: Block, buffer: Buffer, shape: Shape, element_strides: Shape) 
 def _locate(block: Block, view: View, indices: Sequence[Value], lanes: Lanes) -> tuple[Cells, Mask]:
     """A valid cell for every lane, and the lanes whose indices are inside the buffer."""
     storage = view.storage
+    if view.origins is not None:
+        return _locate_from_pointer(block, view, view.origins, indices, lanes), True
     if storage.rows is not None:
         row = lanes.row if storage.rows_are_iterations else lanes.thread
         assert row is not None
@@ -91,7 +93,7 @@ def _locate_each(block: Block, view: View, indices: Sequence[Value], lanes: Lane
         if within is not True:
             positions, inside = positions * within, both(inside, within)
         cells = cells + positions * stride
-    if inside is not True and view.buffer.scope is not Scope.GLOBAL:
+    if inside is not True and (view.buffer.scope is not Scope.GLOBAL or block.run.is_thread_level):
         if (outside := both(lanes.mask, invert(inside))) is not False:
             first = int(view.storage.rows is not None)
             element = [int(pick(index.array, outside, lanes.shape)[0]) for index in indices[first:]]
@@ -99,10 +101,29 @@ def _locate_each(block: Block, view: View, indices: Sequence[Value], lanes: Lane
             raise KernelError(
                 f"{name}{element} is out of range: {name} has shape {view.shape[first:]}",
                 kind="out_of_bounds",
-                hint="guard the access with an `if`, or allocate a larger tile; "
+                hint="guard the access with an `if`: in a thread-level kernel, none is guarded for you"
+                if block.run.is_thread_level
+                else "guard the access with an `if`, or allocate a larger tile; "
                 "only accesses to global tensors are guarded for you",
             )
     return np.asarray(cells), inside
+
+
+def _locate_from_pointer(
+    block: Block, view: View, origins: Origins, indices: Sequence[Value], lanes: Lanes
+) -> Cells:
+    assert lanes.thread is not None
+    thread = lanes.thread.array
+    cells = addresses(_locate_each(block, view, indices, lanes)[0]) + origins.offsets[thread]
+    within = (cells >= 0) & (cells + view.width <= origins.slot_cells)
+    if (outside := both(lanes.mask, mask_of(~within))) is not False:
+        element = [int(pick(index.array, outside, lanes.shape)[0]) for index in indices]
+        raise KernelError(
+            f"{view.buffer.name}{element} is outside {origins.owner}, which its pointer points into",
+            kind="out_of_bounds",
+            hint="check the pointer's offset and the view's shape",
+        )
+    return np.asarray(origins.starts[thread] + cells * within)
 
 
 def _note(
@@ -111,6 +132,9 @@ def _note(
     """Show an access by the active lanes to the race detectors that watch its memory."""
     log = block.logs.get(view.buffer.data) if block.logs else None
     history = view.storage.history
+    if history is not None and not isinstance(history, BlockHistory):
+        history.observe(block, use, view, cells, lanes, stored)
+        history = history.between_clusters
     if log is not None or (history is not None and not _is_direct(cells, lanes.mask, stored)):
         cells = pick(addresses(cells), lanes.mask, lanes.shape)
         stored = None if stored is None else pick(stored, lanes.mask, lanes.shape)

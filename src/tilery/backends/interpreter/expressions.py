@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tilery import dtypes
-from tilery.backends.interpreter import access, operators
+from tilery.backends.interpreter import access, operators, pointers
 from tilery.backends.interpreter.state import Block
 from tilery.backends.interpreter.values import (
     Lanes,
@@ -25,7 +25,7 @@ from tilery.backends.interpreter.values import (
     value_of,
 )
 from tilery.ir.build import as_array
-from tilery.ir.nodes import BufferLoad, Call, Cast, Const, Expr, Select, Var
+from tilery.ir.nodes import AddressOf, BufferLoad, Call, Cast, Const, Expr, Select, Var
 
 
 def evaluate(block: Block, node: Expr, lanes: Lanes) -> Value:
@@ -73,10 +73,18 @@ def _load(block: Block, node: BufferLoad, lanes: Lanes) -> Value:
 
 
 def _call(block: Block, node: Call, lanes: Lanes) -> Value:
-    if node.op in ("and", "or"):
+    op = node.op
+    if op in ("and", "or"):
         return _short_circuit(block, node, lanes)
     args = [evaluate(block, arg, lanes) for arg in node.args]
-    return operators.apply(node.op, args, node.args[0].dtype, node.type)
+    if op == "map_shared_rank":
+        return pointers.map_to_rank(*args)
+    return operators.apply(op, args, node.args[0].dtype, node.dtype)
+
+
+def _address(block: Block, node: AddressOf, lanes: Lanes) -> Value:
+    indices = [evaluate(block, index, lanes) for index in node.indices]
+    return pointers.address_of(block, node.buffer, indices, lanes)
 
 
 def _undefined(value: Value) -> Mask:
@@ -120,6 +128,7 @@ _RULES: dict[type[Expr], Callable[[Block, Any, Lanes], Value]] = {
     Const: _const,
     Cast: _cast,
     BufferLoad: _load,
+    AddressOf: _address,
     Call: _call,
     Select: _select,
 }

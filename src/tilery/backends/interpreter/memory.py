@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
@@ -19,6 +19,7 @@ from tilery.ir.evaluate import Array
 from tilery.ir.nodes import Buffer
 
 if TYPE_CHECKING:
+    from tilery.backends.interpreter.concurrent.watch import Watch
     from tilery.backends.interpreter.races import BlockHistory
 
 # A cell's state. One that was stored a tainted value holds `_DEFINED + taint`.
@@ -127,21 +128,31 @@ class Storage:
     # Per-thread memory has one row for each thread, or for each iteration if a `Parallel` allocated it.
     rows: int | None = None
     rows_are_iterations: bool = False
-    history: BlockHistory | None = None
+    history: BlockHistory | Watch | None = None
 
     @property
     def cell_count(self) -> int:
         return self.raw.nbytes // self.cell_bytes
 
 
+class Origins(NamedTuple):
+    """Where a view over a pointer begins in each thread: `offsets` cells into the slot at `starts`."""
+
+    starts: Array
+    offsets: Array
+    slot_cells: int
+    owner: str
+
+
 class View:
     """A buffer at run time. Strides count cells. Per-thread memory has an extra first axis: the row."""
 
-    __slots__ = ("buffer", "data", "shape", "storage", "strides", "width")
+    __slots__ = ("buffer", "data", "origins", "shape", "storage", "strides", "width")
 
     def __init__(self, buffer: Buffer, storage: Storage, shape: Shape, strides: Shape) -> None:
         self.buffer = buffer
         self.storage = storage
+        self.origins: Origins | None = None
         self.width = buffer.dtype.bytes // storage.cell_bytes
         self.data = Dense(storage.raw, buffer.dtype.numpy, storage.cell_bytes)
         self.shape, self.strides = shape, strides

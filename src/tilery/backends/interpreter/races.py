@@ -19,6 +19,9 @@ from tilery.backends.interpreter.values import Shape, bits
 from tilery.errors import KernelError, Span
 from tilery.ir.evaluate import Array
 
+ACQUIRES = ("consume", "acquire", "acq_rel", "seq_cst")
+RELEASES = ("release", "acq_rel", "seq_cst")
+
 
 class Use(Enum):
     READ = "reads it"
@@ -52,14 +55,15 @@ def coordinates(number: int, shape: Shape) -> str:
 
 
 class Grid:
-    """The blocks of a launch, which run one after another in row-major order.
+    """The blocks of a launch, which run one after another in row-major order; or so, its clusters.
 
     A stamp stands for a block and a line. An earlier block has larger stamps, and none is 0, so the
     maximum of a cell's stamps is that of the first block to use it.
     """
 
-    def __init__(self, shape: Shape, spans: list[Span | None]) -> None:
+    def __init__(self, shape: Shape, spans: list[Span | None], unit: str = "block") -> None:
         self.shape = shape
+        self.unit = unit
         self.count = math.prod(shape)
         self.spans = spans
         self.span_numbers = {span: number for number, span in enumerate(spans)}
@@ -75,8 +79,8 @@ class Grid:
 
     def synchronize(self, order: str) -> None:
         """Note an atomic. A block that has acquired counts as ordered after all that have released."""
-        self.has_acquired |= order in ("consume", "acquire", "acq_rel", "seq_cst")
-        if order in ("release", "acq_rel", "seq_cst"):
+        self.has_acquired |= order in ACQUIRES
+        if order in RELEASES:
             self.released.add(self.block)
 
     def blocks_of(self, stamps: Array) -> Array:
@@ -126,10 +130,10 @@ class BlockHistory:
         grid = self.grid
         other = coordinates(int(grid.blocks_of(stamp)), grid.shape)
         return _race(
-            "blocks",
+            f"{grid.unit}s",
             element,
-            _Party(f"block {other}", earlier, grid.spans[int(stamp) % len(grid.spans)]),
-            _Party(f"block {coordinates(grid.block, grid.shape)}", use, span),
+            _Party(f"{grid.unit} {other}", earlier, grid.spans[int(stamp) % len(grid.spans)]),
+            _Party(f"{grid.unit} {coordinates(grid.block, grid.shape)}", use, span),
             "blocks run in any order: give each its own elements, combine results with T.atomic_add, "
             "or read them in a later T.Kernel",
         )

@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from tilery.backends.interpreter.independence import Sharing
 from tilery.backends.interpreter.memory import Storage, View
 from tilery.backends.interpreter.races import Grid, IterationLog
-from tilery.backends.interpreter.values import Mask, Taint, Value
+from tilery.backends.interpreter.values import Lanes, Mask, Taint, Value
 from tilery.errors import KernelError, Span
-from tilery.ir.nodes import Buffer, Var
+from tilery.ir.nodes import Buffer, Call, Var
+
+if TYPE_CHECKING:
+    from tilery.backends.interpreter.concurrent.team import Member
 
 
 @dataclass(slots=True)
@@ -24,6 +29,12 @@ class Run:
     sharing: dict[int, Sharing] = field(default_factory=dict)
     # The reads of fresh memory, by line and buffer name. Their numbers, from 1, are the taints.
     fresh_reads: dict[tuple[Span | None, str], int] = field(default_factory=dict)
+    # The rest is for launches that are concurrent.
+    cluster_size: int = 1
+    is_thread_level: bool = False
+    # The first buffer of each memory that has an address.
+    memories: list[Buffer] = field(default_factory=list)
+    instruction: Callable[[Block, Call, Lanes], object] | None = None
 
     def taint_for(self, span: Span | None, buffer: Buffer) -> int:
         return self.fresh_reads.setdefault((span, buffer.name), len(self.fresh_reads) + 1)
@@ -40,6 +51,8 @@ class Block:
     # The lanes that have skipped the rest of the innermost loop's body.
     continued: Mask = False
     span: Span | None = None
+    rank: int = 0
+    member: Member | None = None
 
     def fork(self) -> Block:
         return Block(self.run, dict(self.values), dict(self.storages), dict(self.views), span=self.span)

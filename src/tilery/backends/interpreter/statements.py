@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tilery import dtypes
-from tilery.backends.interpreter import access, operators, tiles
+from tilery.backends.interpreter import access, operators, pointers, tiles
 from tilery.backends.interpreter.expressions import bound, branch, evaluate
 from tilery.backends.interpreter.independence import Sharing
 from tilery.backends.interpreter.printing import print_lines
@@ -74,7 +74,10 @@ def _declare(block: Block, node: nodes.DeclBuffer, lanes: Lanes) -> None:
 
     shape = tuple(max(extent, 0) for extent in sizes(node.buffer.shape))
     strides = row_major_strides(shape) if node.buffer.strides is None else sizes(node.buffer.strides)
-    access.declare(block, node.buffer, shape, strides)
+    if node.buffer.data in block.storages:
+        access.declare(block, node.buffer, shape, strides)
+    else:
+        pointers.declare(block, node.buffer, shape, strides, lanes)
 
 
 def _store(block: Block, node: nodes.BufferStore, lanes: Lanes) -> None:
@@ -92,8 +95,10 @@ def _atomic(block: Block, node: nodes.Atomic, lanes: Lanes) -> None:
         block.values[node.previous] = previous
 
 
-def _barrier(block: Block, node: nodes.Evaluate, lanes: Lanes) -> None:
-    """Threads in lockstep are always synchronised."""
+def _evaluate(block: Block, node: nodes.Evaluate, lanes: Lanes) -> None:
+    """Threads in lockstep are always synchronised. In a `Parallel`, no other instruction waits."""
+    if block.run.instruction is not None:
+        block.run.instruction(block, node.call, lanes)
 
 
 def _assert(block: Block, node: nodes.Assert, lanes: Lanes) -> None:
@@ -233,7 +238,7 @@ _RULES: dict[type[nodes.Stmt], Callable[[Block, Any, Lanes], Mask | None]] = {
     nodes.DeclBuffer: _declare,
     nodes.BufferStore: _store,
     nodes.Atomic: _atomic,
-    nodes.Evaluate: _barrier,
+    nodes.Evaluate: _evaluate,
     nodes.Assert: _assert,
     nodes.Print: print_lines,
     nodes.If: _if,

@@ -1,0 +1,242 @@
+"""Runs the blocks of a cluster together, until all have ended or none can go on.
+
+In each block the task that is furthest behind runs first, so threads that parted meet again as soon as
+they can, and get ahead of others only while those wait.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from tilery.backends.interpreter import access
+from tilery.backends.interpreter.concurrent import instructions, mbarriers, transfers
+from tilery.backends.interpreter.concurrent.clocks import joined
+from tilery.backends.interpreter.concurrent.survey import Site, Survey
+from tilery.backends.interpreter.concurrent.tasks import Frame, Task
+from tilery.backends.interpreter.concurrent.team import Cluster, Member, quote, thread_names
+from tilery.backends.interpreter.concurrent.watch import Watch, check_exit
+from tilery.backends.interpreter.independence import PER_THREAD
+from tilery.backends.interpreter.races import ACQUIRES, RELEASES, BlockHistory
+from tilery.backends.interpreter.state import Block
+from tilery.backends.interpreter.statements import execute
+from tilery.backends.interpreter.values import Lanes, Ramp, Shape, mask_of, row_major_strides
+from tilery.errors import KernelError, TileryError
+from tilery.ir import build, nodes
+from tilery.ir.effects import memory_written
+from tilery.ir.nodes import Buffer, Launch, Scope, Stmt, Var
+from tilery.ir.traversal import walk
+
+_CONTROL = (nodes.If, nodes.For, nodes.While, nodes.Section, nodes.Break, nodes.Continue)
+# A loop of a thread-level launch may spin on memory, so others get a turn after this many iterations.
+_SPINS = 64
+_MOST_LISTED = 8
+
+
+class Scheduler:
+    def __init__(self, launch: Launch, host: Block, threads: Lanes) -> None:
+        self._launch, self._host, self._threads = launch, host, threads
+        self._sites = Survey(launch, host, threads).sites
+        self._stops: dict[int, Var] = {}
+        self._time = 1
+        products = [node for node in walk(launch) if isinstance(node, nodes.Gemm) and node.is_async]
+        self._in_products = {each.buffer.data for node in products for each in (node.a, node.b, node.c)}
+        host.run.instruction = instructions.run
+        written = memory_written(launch)
+        for view in list(host.views.values()):
+            if view.buffer.data in written and not isinstance(history := view.storage.history, Watch):
+                assert history is None or isinstance(history, BlockHistory)
+                view.storage.history = Watch(view, between_clusters=history)
+
+    def run(self, position: Shape) -> None:
+        """Run the cluster at `position` in the grid of clusters."""
+        cluster = Cluster(self._launch, self._time)
+        tasks = {member: [self._start(member, position)] for member in cluster.members}
+        while tasks:
+            has_moved = [self._run_block(member, each) for member, each in tasks.items()]
+            tasks = {member: each for member, each in tasks.items() if each}
+            if tasks and not any(has_moved) and not self._release_one(tasks):
+                raise self._deadlock(tasks)
+        for transfer in list(cluster.transfers):
+            transfer.land(transfer.member.event(transfer.span))
+        self._time += cluster.clocks.now
+
+    def _start(self, member: Member, position: Shape) -> Task:
+        launch, block = self._launch, self._host.fork()
+        block.member, block.rank = member, member.rank
+        within = np.unravel_index(member.rank, launch.cluster[::-1])[::-1]
+        for var, first, size, place in zip(launch.block_vars, position, launch.cluster, within, strict=False):
+            block.values[var] = Ramp(first * size + int(place), var.dtype)
+        frame = Frame(launch, launch.body, 0, 0, len(block.values), len(block.views))
+        return Task(block, self._threads, [frame])
+
+    def _run_block(self, member: Member, tasks: list[Task]) -> bool:
+        """Run until every task has ended or waits, and say whether any moved."""
+        has_moved = False
+        spinning: list[Task] = []
+        while True:
+            self._tidy(member, tasks)
+            task = next(
+                (each for each in tasks if each not in spinning and self._move(member, each, tasks)), None
+            )
+            if task is None:
+                return has_moved
+            has_moved, frame = True, task.frames[-1]
+            if isinstance(frame.owner, nodes.While) and frame.index == 0 and (frame.turn + 1) % _SPINS == 0:
+                spinning += [task] * member.cluster.is_thread_level
+
+    def _tidy(self, member: Member, tasks: list[Task]) -> None:
+        """Drop the tasks that have ended, order the others, and merge those that are at one place."""
+        for task in [each for each in tasks if each.is_done]:
+            tasks.remove(task)
+            member.exited |= task.threads
+            if not tasks and member.cluster.is_thread_level:
+                mbarriers.check_drained(member)
+                check_exit(member)
+        if len(tasks) > 1:
+            tasks.sort(key=lambda task: (task.place, task.wait is None))
+            for at in range(len(tasks) - 1, 0, -1):
+                if tasks[at - 1].wait is None and tasks[at - 1].place == tasks[at].place:
+                    tasks[at - 1].merge(tasks.pop(at))
+
+    def _awaited(self, task: Task, tasks: list[Task]) -> Task | None:
+        """A task that is behind `task`, and whose threads should run its statement in lockstep with it."""
+        site = self._sites.get(id(task.statement))
+        if site is None or not site.gathers:
+            return None
+        behind = tasks[: tasks.index(task)]
+        return next(
+            (
+                each
+                for each in behind
+                if (each.threads & site.threads).any() and not each.is_in_other_arm(task)
+            ),
+            None,
+        )
+
+    def _release_one(self, tasks: dict[Member, list[Task]]) -> bool:
+        """With nothing else to run, let some threads go ahead of others that might never join them."""
+        for member, each in tasks.items():
+            for task in each:
+                site = self._sites.get(id(task.statement))
+                if task.wait is None and site is not None and not (site.is_divided and site.is_certain):
+                    return self._move(member, task, each, is_forced=True)
+        return False
+
+    def _move(self, member: Member, task: Task, tasks: list[Task], is_forced: bool = False) -> bool:
+        if task.wait is None and len(tasks) > 1 and not is_forced and self._awaited(task, tasks):
+            return False
+        node = task.statement
+        site = self._sites.get(id(node))
+        member.running, member.in_role = task.threads, site is not None and site.in_role
+        task.block.span = task.span
+        try:
+            return (
+                self._step(member, task, tasks, node, site) if task.wait is None else self._poll(task, tasks)
+            )
+        except TileryError as error:
+            error.locate(task.block.span)
+            if isinstance(error, KernelError) and error.kind != "race" and member.suffix:
+                error.message += f" (at rank {member.rank})"
+            raise
+
+    def _poll(self, task: Task, tasks: list[Task]) -> bool:
+        assert task.wait is not None
+        passing = task.wait.poll(task.threads)
+        if not passing.any():
+            return False
+        if (task.threads & ~passing).any():
+            tasks.append(task.split(mask_of(passing)))
+        task.wait = None
+        task.advance()
+        return True
+
+    def _step(self, member: Member, task: Task, tasks: list[Task], node: Stmt, site: Site | None) -> bool:
+        threads, gathers = task.threads, site is not None and site.gathers
+        if gathers:
+            member.meet(threads)
+        if isinstance(node, _CONTROL):
+            tasks += filter(None, [task.steer(node, self._stops)])
+        else:
+            self._perform(member, task, node)
+            if task.wait is None:
+                task.advance()
+        if gathers:
+            member.meet(threads)
+        return True
+
+    def _perform(self, member: Member, task: Task, node: Stmt) -> None:
+        block, lanes, cluster = task.block, task.lanes, member.cluster
+        match node:
+            case nodes.Evaluate(call):
+                task.wait = instructions.run(block, call, lanes)
+            case nodes.Bind(var, nodes.Call("elect")):
+                block.values[var] = instructions.elect(member)
+            case nodes.Copy() if not node.is_plain:
+                task.wait = transfers.copy(block, member, node, lanes)
+            case nodes.Gemm(is_async=True):
+                transfers.gemm(block, member, node, lanes)
+            case nodes.Allocate(buffer):
+                self._allocate(member, task, buffer)
+            case nodes.Parallel():
+                sizes = len(block.values), len(block.views)
+                execute(block, (node,), lanes)
+                task.forget(*sizes)
+            case nodes.Atomic(order=order):
+                if order in ACQUIRES:
+                    member.acquire(task.threads, cluster.published)
+                execute(block, (node,), lanes)
+                if order in RELEASES:
+                    cluster.published = joined(cluster.published, member.release(task.threads))
+            case _:
+                execute(block, (node,), lanes)
+
+    def _allocate(self, member: Member, task: Task, buffer: Buffer) -> None:
+        """Memory is made once, since tasks and blocks come to it at different times."""
+        block, shape, data = task.block, build.static_ints(buffer.shape), buffer.data
+        is_new = data not in block.storages
+        if is_new and buffer.scope is Scope.SHARED:
+            shared, slots = member.cluster.shared, block.run.cluster_size
+            if data not in shared:
+                access.allocate(block, buffer, (slots, *shape), task.lanes)
+                access.declare(block, buffer, shape, row_major_strides(shape))
+                shared[data] = block.storages[data]
+                shared[data].history = Watch(block.views[buffer], slots)
+            block.storages[data] = replace(
+                shared[data], origin=member.rank * shared[data].cell_count // slots
+            )
+        elif is_new:
+            access.allocate(block, buffer, shape, task.lanes)
+            if data in self._in_products and buffer.scope is Scope.FRAGMENT:
+                block.storages[data].history = Watch(block.views[buffer])
+        access.declare(block, buffer, shape, row_major_strides(shape))
+        storage = block.storages[data]
+        if not is_new and buffer.scope in PER_THREAD and storage.definedness is not None:
+            width = storage.cell_count // len(task.threads)
+            cells = np.add.outer(np.flatnonzero(task.threads) * width, np.arange(width))
+            storage.definedness.set(cells, 1, np.asarray(-1, np.int32))
+
+    def _deadlock(self, tasks: dict[Member, list[Task]]) -> KernelError:
+        stuck = [(member, task) for member, each in tasks.items() for task in each]
+        stuck.sort(key=lambda pair: pair[1].wait is None or not pair[1].wait.is_likely_cause)
+        lines = []
+        for member, task in stuck[:_MOST_LISTED]:
+            if task.wait is not None:
+                reason = task.wait.describe(task.threads)
+            else:
+                awaited = self._awaited(task, tasks[member])
+                assert awaited is not None
+                reason = f"{thread_names(awaited.threads)}, which share this operation"
+            verb = "waits" if task.threads.sum() == 1 else "wait"
+            lines.append(
+                f"  {thread_names(task.threads)}{member.suffix} {verb}{quote(task.span)} for {reason}"
+            )
+        lines += [f"  and {len(stuck) - _MOST_LISTED} more"] * (len(stuck) > _MOST_LISTED)
+        return KernelError(
+            "\n".join(["deadlock: no thread can go on", *lines]),
+            kind="deadlock",
+            hint="check each barrier's count (of threads), the bytes that it expects, and the parity: "
+            "a wait for phase n passes n % 2",
+            span=stuck[0][1].span,
+        )
