@@ -1,3 +1,4 @@
+import functools
 import runpy
 from pathlib import Path
 from types import SimpleNamespace
@@ -20,18 +21,19 @@ def triton(tmp_path_factory):
         yield SimpleNamespace(**runpy.run_path(str(Path(__file__).with_name("triton_kernels.py"))))
 
 
-@pytest.fixture
+@pytest.fixture(scope="session")
 def cuda():
     """Runs a kernel given as parameters and a body, in which `t` is the thread and `b` the block."""
     require_module("cuda")
 
-    def run(parameters, body, *args, grid=1, block=64, shared_bytes=0, cluster=None, arch="sm_80"):
-        source = (
-            f'extern "C" __global__ void k({parameters}) {{ int t = threadIdx.x, b = blockIdx.x; {body} }}'
-        )
+    compile_once = functools.cache(compile_to_ptx)
+
+    def run(
+        parameters, body, *args, grid=1, block=64, shared_bytes=0, cluster=None, arch="sm_80", prelude=""
+    ):
+        head = f'{prelude} extern "C" __global__ void k({parameters})'
+        source = f"{head} {{ int t = threadIdx.x, b = blockIdx.x; {body} }}"
         remember_lines("/k.cu", source)
-        return ptxsim.run(
-            compile_to_ptx(source, "/k.cu", arch), "k", grid, block, args, shared_bytes, cluster
-        )
+        return ptxsim.run(compile_once(source, "/k.cu", arch), "k", grid, block, args, shared_bytes, cluster)
 
     return run

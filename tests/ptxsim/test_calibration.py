@@ -10,19 +10,21 @@ import pytest
 
 from tilery.ptxsim import SimulationError
 
-BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+BFLOAT16, E4M3, E5M2 = map(np.dtype, (ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2))
 
 
 def integers(shape, dtype, seed=0):
     return np.random.default_rng(seed).integers(-4, 5, shape).astype(dtype)
 
 
-def multiply(triton, dtype="float16", total="float32", flip_a=False, flip_b=False, edit=str):
+def multiply(triton, dtype="float16", total="float32", flip_a=False, flip_b=False, edit=str, arch=80):
     m, n, k = 80, 48, 256
     a, b, c = integers((m, k), dtype, 1), integers((k, n), dtype, 2), np.zeros((m, n), total)
     args = [a.T.copy() if flip_a else a, b.T.copy() if flip_b else b, c]
     sizes = {"M": m, "N": n, "K": k, "TILE": 64, "DEPTH": 32}
-    report = triton.launch(triton.matmul, (2, 1), args, edit=edit, FLIP_A=flip_a, FLIP_B=flip_b, **sizes)
+    report = triton.launch(
+        triton.matmul, (2, 1), args, edit=edit, arch=arch, FLIP_A=flip_a, FLIP_B=flip_b, **sizes
+    )
     np.testing.assert_array_equal(c, a.astype(float) @ b.astype(float))
     return report
 
@@ -52,16 +54,17 @@ def test_counts_fall_on_the_python_lines(triton):
     assert lines["tl.store(C + i * N + j, total, (i < M) & (j < N))"].global_sectors == 80 * 48 * 4 // 32
 
 
-def attend(triton, edit=str):
+def attend(triton, edit=str, arch=80):
     q, k, v = np.random.default_rng(0).standard_normal((3, 256, 32)).astype(np.float16)
     out = np.zeros_like(q)
-    triton.launch(triton.attention, 4, [q, k, v, out, np.int32(256)], edit=edit, D=32, TILE=64)
+    triton.launch(triton.attention, 4, [q, k, v, out, np.int32(256)], edit=edit, arch=arch, D=32, TILE=64)
     weights = np.tril(np.exp(q.astype(float) @ k.astype(float).T / 32**0.5))
     np.testing.assert_allclose(out, weights / weights.sum(1, keepdims=True) @ v, atol=2e-3)
 
 
-def test_attention(triton):
-    attend(triton)
+@pytest.mark.parametrize("arch", [80, 90])
+def test_attention(triton, arch):
+    attend(triton, arch=arch)
 
 
 def normalise(triton, edit=str, dtype="float32", tolerance=1e-6):
@@ -124,6 +127,99 @@ def test_a_product_smaller_than_its_warps(triton):
     x, y = integers((16, 16), "float16"), np.zeros((16, 16), np.float32)
     triton.launch(triton.gram, 1, [x, y], WIDTH=16)
     np.testing.assert_array_equal(y, x @ x.T)
+
+
+@pytest.mark.parametrize(
+    "dtype, total, arch, opcode",
+    [
+        (BFLOAT16, "float32", 90, "wgmma"),
+        ("float32", "float32", 90, "wgmma"),
+        ("int8", "int32", 90, "wgmma"),
+        (E4M3, "float32", 90, "wgmma"),
+        (E5M2, "float32", 90, "wgmma"),
+        (E4M3, "float32", 89, "mma"),
+    ],
+    ids=str,
+)
+def test_later_architectures_multiply_each_type(triton, dtype, total, arch, opcode):
+    assert multiply(triton, dtype, total, flip_b=True, arch=arch).instructions[opcode]
+
+
+def multiply_tiles(triton, tile=(64, 64, 64), flip_a=False, flip_b=False, total="float32", **options):
+    (m, n, k), (rows, columns, depth) = (80, 48, 272), tile
+    a, b, c = integers((m, k), "float16", 1), integers((k, n), "float16", 2), np.zeros((m, n), total)
+    args = [
+        triton.Tiles(a.T.copy(), (depth, rows)) if flip_a else triton.Tiles(a, (rows, depth)),
+        triton.Tiles(b.T.copy(), (columns, depth)) if flip_b else triton.Tiles(b, (depth, columns)),
+        triton.Tiles(c, (rows, columns)),
+        np.int32(k),
+    ]
+    grid = -(-m // rows), -(-n // columns)
+    triton.launch(triton.tiled_matmul, grid, args, arch=90, FLIP_A=flip_a, FLIP_B=flip_b, **options)
+    np.testing.assert_array_equal(c, a.astype(float) @ b.astype(float))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"tile": (64, 64, 64)},
+        {"tile": (64, 32, 32), "total": "float16"},
+        {"tile": (64, 16, 16)},
+        {"tile": (64, 8, 32), "flip_a": True},
+        {"tile": (128, 128, 32), "flip_a": True, "warps": 8},
+        {"tile": (64, 128, 64), "flip_b": True, "blocks": 2},
+    ],
+    ids=str,
+)
+def test_tensor_copies_feed_wgmma_in_each_swizzle_and_order(triton, options):
+    multiply_tiles(triton, **options)
+
+
+def multiply_in_roles(triton, edit=str):
+    a, b = integers((100, 320), "float16", 1), integers((96, 320), "float16", 2)
+    c = np.zeros((100, 96), "float16")
+    report = triton.launch(triton.matmul_in_roles, 1, [a, b, c], edit=edit, arch=90, M=100, N=96, K=320)
+    np.testing.assert_array_equal(c, a.astype(float) @ b.astype(float).T)
+    return report
+
+
+def test_a_producer_and_two_consumers_with_tensor_maps_made_on_the_device(triton):
+    assert {"setmaxnreg", "tensormap", "stmatrix"} <= multiply_in_roles(triton).instructions.keys()
+
+
+@pytest.mark.parametrize("rank", [1, 3, 5])
+def test_a_box_over_the_edge_is_loaded_stored_and_added(triton, rank):
+    shape, box, corner = (3, 4, 3, 11, 24)[-rank:], (2, 2, 2, 8, 16)[-rank:], (2, 1, 0, 5, 12)[-rank:]
+    x, y, z = integers(shape, "float32"), np.zeros(shape, "float32"), np.ones(shape, "float32")
+    triton.launch(
+        triton.add_box, 1, [triton.Tiles(array, box) for array in (x, y, z)], arch=90, CORNER=corner
+    )
+    expected, inside = np.zeros_like(x), tuple(map(slice, corner, np.add(corner, box)))
+    expected[inside] = x[inside] + 1
+    np.testing.assert_array_equal([y, z], [expected, expected + 1])
+
+
+def centre(triton, edit=str):
+    x, y = integers((4, 512), "int32"), np.zeros((4, 512), "int32")
+    report = triton.launch(triton.centre, 1, [x, y], edit=edit, arch=90, blocks=4, ROWS=4, WIDTH=512)
+    np.testing.assert_array_equal(y, x - x.sum())
+    return report
+
+
+def test_a_sum_over_a_cluster(triton):
+    assert centre(triton).instructions["mapa"]
+
+
+@pytest.mark.parametrize("dtype", [E4M3, E5M2], ids=str)
+def test_float8_is_converted_as_ml_dtypes_does(triton, dtype):
+    codes, wide = np.arange(256, dtype=np.uint8).view(dtype), np.zeros(256, np.float32)
+    triton.launch(triton.convert, 1, [codes, wide], arch=90, WIDTH=256)
+    np.testing.assert_array_equal(wide, codes.astype(np.float32))
+    # Each value, each tie, values in between, and infinities, which saturate.
+    x = np.concatenate([wide, (wide + np.roll(wide, 1)) / 2, wide * 1.1, wide * 0.3])
+    y, largest = np.zeros(len(x), dtype), float(ml_dtypes.finfo(dtype).max)
+    triton.launch(triton.convert, 1, [x, y], arch=90, WIDTH=len(x))
+    np.testing.assert_array_equal(y.astype(float), x.clip(-largest, largest).astype(dtype).astype(float))
 
 
 BARRIER, WAIT = r"bar\.sync[^;]*;", r"cp\.async\.wait[^;]*;"

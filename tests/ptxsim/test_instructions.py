@@ -2,6 +2,7 @@
 
 import math
 from fractions import Fraction
+from functools import partial
 
 import ml_dtypes
 import numpy as np
@@ -64,6 +65,39 @@ def test_integer_arithmetic(cuda, dtype):
         "__funnelshift_r(x, y, z)": lambda x, y, z: (y << 32 | x % 2**32) >> (z & 31) & 2**32 - 1,
     }
     check_integers(cuda, dtype, table)
+
+
+def test_rarer_integer_instructions(cuda):
+    def signed(x, bits):
+        return (x + (1 << bits) // 2) % (1 << bits) - (1 << bits) // 2
+
+    def halves(function, x, y):
+        return sum(function(signed(x >> i, 16), signed(y >> i, 16)) % 2**16 << i for i in (0, 16))
+
+    def ptx(spelling):
+        return f'[=] {{ int r; asm("{spelling} %0, %1, %2;" : "=r"(r) : "r"(x), "r"(y)); return r; }}()'
+
+    table = {
+        "__dp2a_hi(x, y, z)": lambda x, y, z: z + int(signed_bytes(y)[2:] @ [signed(x, 16), x >> 16]),
+        "__dp2a_lo(0u + x, 0u + y, 0u)": lambda x, y, z: (
+            (x & 65535) * (y & 255) + (x >> 16 & 65535) * (y >> 8 & 255)
+        ),
+        "__mul24(x, y)": lambda x, y, z: signed(x, 24) * signed(y, 24),
+        "__sad(x, y, z)": lambda x, y, z: abs(x - y) + z,
+        ptx("szext.wrap.s32"): lambda x, y, z: signed(x, y & 31),
+        ptx("bmsk.wrap.b32"): lambda x, y, z: (1 << (y & 31)) - 1 << (x & 31),
+        ptx("add.s16x2"): lambda x, y, z: halves(int.__add__, x, y),
+        ptx("max.s16x2.relu"): lambda x, y, z: halves(lambda a, b: max(a, b, 0), x, y),
+    }
+    check_integers(partial(cuda, arch="sm_90"), "int32", table)
+
+
+def test_float64_sums_round_each_way(cuda):
+    x, y = np.random.default_rng(0).standard_normal((2, N)) * 2.0 ** (np.arange(N) % 60 * [[0], [1]])
+    modes = {f"__dadd_{mode}(x, y)": mode for mode in ("rd", "ru", "rz")}
+    for expression, row in evaluate(cuda, modes, x, y).items():
+        exact = (Fraction(a) + Fraction(b) for a, b in zip(x, y, strict=True))
+        assert row.tolist() == [rounded(value, np.float64, modes[expression]) for value in exact]
 
 
 def rounded(exact, dtype, mode):

@@ -85,3 +85,37 @@ def test_a_register_that_was_never_written_is_undefined():
 def test_a_wrong_launch_is_an_argument_error(changes, message):
     with pytest.raises(ArgumentError, match=message):
         run(**changes)
+
+
+@pytest.mark.parametrize(
+    "directive, grid, cluster, message",
+    [
+        ("", 3, 2, "whole clusters"),
+        ("", 32, 32, "at most 16 blocks"),
+        (".maxclusterrank 2", 4, 4, "at most 2 blocks"),
+        (".explicitcluster", 2, None, "size of its clusters"),
+        (".reqnctapercluster 2", 4, 4, "needs a cluster of"),
+    ],
+)
+def test_a_wrong_cluster_is_an_argument_error(directive, grid, cluster, message):
+    with pytest.raises(ArgumentError, match=message):
+        ptxsim.run(f".target sm_90 .entry k() {directive} {{ ret; }}", "k", grid, 1, [], cluster=cluster)
+
+
+def test_a_branch_through_a_table():
+    out = np.zeros(2, np.int32)
+    ptx = """.entry k(.param .u64 out) {
+        .reg .b32 %r; .reg .b64 %rd;
+        ld.param.u64 %rd, [out]; mov.u32 %r, %tid.x; mad.wide.u32 %rd, %r, 4, %rd;
+        table: .branchtargets second, first;
+        brx.idx %r, table;
+        first: st.u32 [%rd], 5; ret;
+        second: st.u32 [%rd], 7;
+    }"""
+    ptxsim.run(ptx, "k", 1, 2, [out])
+    assert out.tolist() == [7, 5]
+
+
+def test_findings_use_the_names_that_they_are_given():
+    with pytest.raises(ptxsim.SimulationError, match="of Out, which has 2"):
+        run(args=[np.zeros(1, np.float16), np.float32(2)], names=["Out", "value"])

@@ -79,8 +79,8 @@ def matmul(
     total = tl.zeros((TILE, TILE), C.dtype.element_ty)
     for start in range(0, K, DEPTH):
         k = start + tl.arange(0, DEPTH)
-        a = tl.load(A + (k[None, :] * M + i if FLIP_A else i * K + k[None, :]), i < M, 0)
-        b = tl.load(B + (j * K + k[:, None] if FLIP_B else k[:, None] * N + j), j < N, 0)
+        a = tl.load(A + (k[None, :] * M + i if FLIP_A else i * K + k[None, :]), i < M, 0.0)
+        b = tl.load(B + (j * K + k[:, None] if FLIP_B else k[:, None] * N + j), j < N, 0.0)
         total = tl.dot(a, b, total, out_dtype=C.dtype.element_ty)
     tl.store(C + i * N + j, total, (i < M) & (j < N))
 
@@ -160,10 +160,10 @@ def gram(X, Y, WIDTH: tl.constexpr):
 
 
 @triton.jit
-def tiled_matmul(A, B, C, K, FLIP_A: tl.constexpr, FLIP_B: tl.constexpr, ROLES: tl.constexpr):
+def tiled_matmul(A, B, C, K, FLIP_A: tl.constexpr, FLIP_B: tl.constexpr):
     i, j = tl.program_id(0) * C.block_shape[0], tl.program_id(1) * C.block_shape[1]
     total = tl.zeros(C.block_shape, C.dtype)
-    for k in tl.range(0, K, A.block_shape[0 if FLIP_A else 1], warp_specialize=ROLES):
+    for k in range(0, K, A.block_shape[0 if FLIP_A else 1]):
         a = A.load([k, i]).T if FLIP_A else A.load([i, k])
         b = B.load([j, k]).T if FLIP_B else B.load([k, j])
         total = tl.dot(a, b, total, out_dtype=C.dtype)
@@ -171,12 +171,12 @@ def tiled_matmul(A, B, C, K, FLIP_A: tl.constexpr, FLIP_B: tl.constexpr, ROLES: 
 
 
 @triton.jit
-def self_described_matmul(A, B, C, M: tl.constexpr, N: tl.constexpr, K: tl.constexpr, ROLES: tl.constexpr):
+def matmul_in_roles(A, B, C, M: tl.constexpr, N: tl.constexpr, K: tl.constexpr):
     a = tl.make_tensor_descriptor(A, [M, K], [K, 1], [128, 64])
     b = tl.make_tensor_descriptor(B, [N, K], [K, 1], [128, 64])
     c = tl.make_tensor_descriptor(C, [M, N], [N, 1], [128, 128])
     i, total = tl.program_id(0) * 128, tl.zeros((128, 128), tl.float32)
-    for k in tl.range(0, K, 64, warp_specialize=ROLES):
+    for k in tl.range(0, K, 64, warp_specialize=True):
         total = tl.dot(a.load([i, k]), b.load([0, k]).T, total)
     c.store([i, 0], total.to(tl.float16))
 

@@ -134,6 +134,17 @@ def sticky_sum(a: Array, b: Array) -> Array:
     return np.where(moves, np.nextafter(total, np.copysign(np.inf, error)), total)
 
 
+def directed_sum(a: Array, b: Array, rounding: str) -> Array:
+    """`a + b` in float64, rounded down, up or towards zero."""
+    total, error = _two_sum(a, b)
+    error = np.where(np.isinf(total) & np.isfinite(a) & np.isfinite(b), -total, error)
+    way = {"rm": -1.0, "rp": 1.0, "rz": -np.sign(total)}[rounding]
+    nearest = (
+        -(-a - b) if rounding == "rm" else total
+    )  # Rounding down, an exact zero from two signs is negative.
+    return np.where(error * way > 0, np.nextafter(total, way * np.inf), nearest)
+
+
 def _split(x: Array) -> tuple[Array, Array]:
     scaled = x * (2.0**27 + 1)
     high = scaled - (scaled - x)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from tilery.ptxsim.scalars import (
     PRED,
     Array,
     Type,
+    directed_sum,
     flush_subnormals,
     fused_multiply_add,
     narrow,
@@ -58,7 +60,7 @@ def _step(form: Form, type: Type, function: Callable[..., Any], arity: int, roun
         return (-spoilt.astype(type.element.dtype)).view(type.dtype)
 
     if type is F64 and rounding != "rn":
-        raise form.refuse("float64 arithmetic rounds only to nearest")
+        raise form.refuse("in float64, only a sum has a choice of rounding")
     apply = on_bits(function, type, rounding, bool(form.take("ftz")))
     return compute(apply, [form.destination(type)], form.sources(*[type] * arity), spread)
 
@@ -75,6 +77,9 @@ def _arithmetic(form: Form) -> Step:
         return a + b if rounding == "rn" and not is_fused else sticky_sum(a, b)
 
     function: Callable[..., Any]
+    if type is F64 and rounding != "rn" and form.opcode in ("add", "sub"):
+        sign = 1 if form.opcode == "add" else -1
+        return _step(form, type, lambda a, b: directed_sum(a, sign * b, rounding), 2)
     if is_fused:
         function = fused_multiply_add if type is F64 else lambda a, b, c: add(a * b, c)
     else:
@@ -99,7 +104,9 @@ def _extreme(form: Form) -> Step:
     def extreme(a: Array, b: Array) -> Array:
         return np.where(a == b, np.where(np.signbit(a) == is_min, a, b), choose(a, b))
 
-    return _step(form, form.type(FLOATS), extreme, 2)
+    return _step(
+        form, form.type(FLOATS), lambda *values: reduce(extreme, values), 2 + (len(form.operands) == 4)
+    )
 
 
 def _copy_sign(form: Form) -> Step:

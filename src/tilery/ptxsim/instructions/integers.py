@@ -78,13 +78,62 @@ def _or_carrying(plain: Decoder) -> Decoder:
 
 
 def _dot_product(form: Form) -> Step:
+    """Four bytes by four, or two halves by two of the four bytes."""
+    is_pair = form.opcode == "dp2a"
+    chosen = slice(None) if not is_pair else slice(2) if form.need("lo", "hi") == "lo" else slice(2, 4)
     types = [form.type(["u32", "s32"]) for _ in range(2)]
 
     def dot(a: Array, b: Array, total: Array) -> Any:
-        x, y = (value.view(f"{value.dtype.kind}1").astype(np.int64) for value in (a, b))
-        return total + (x * y).reshape(-1, 4).sum(axis=1)
+        x = a.view(f"{a.dtype.kind}{1 + is_pair}").astype(np.int64).reshape(len(a), -1)
+        return total + (x * b.view(f"{b.dtype.kind}1").reshape(-1, 4)[:, chosen]).sum(axis=1)
 
     return compute(dot, [form.destination(U32)], form.sources(*types, U32))
+
+
+def _multiply_24_bits(form: Form) -> Step:
+    shift, type = 16 * (form.need("lo", "hi") == "hi"), form.type(["u32", "s32"])
+
+    def multiply(a: Array, b: Array, *addend: Array) -> Any:
+        return ((a << 8 >> 8).astype(np.int64) * (b << 8 >> 8) >> shift) + sum(addend)
+
+    return compute(multiply, [form.destination(type)], form.sources(*[type] * (2 + (form.opcode == "mad24"))))
+
+
+def _pairwise(function: Callable[..., Any], plain: Decoder) -> Decoder:
+    """An operation that also takes pairs of halves, or `.relu`."""
+
+    def decode(form: Form) -> Step | None:
+        if not form.has(["s16x2", "u16x2", "relu"]):
+            return plain(form)
+        dtype, is_relu = TYPES[form.need("s16x2", "u16x2", "s32")[:3]].dtype, form.take("relu")
+
+        def apply(a: Array, b: Array) -> Any:
+            result = function(a.view(dtype), b.view(dtype))
+            return (np.maximum(result, 0) if is_relu else result).view(np.uint32)
+
+        return compute(apply, [form.destination(U32)], form.sources(U32, U32))
+
+    return decode
+
+
+def _extend(form: Form) -> Step:
+    clamps, type = form.need("clamp", "wrap") == "clamp", form.type(["u32", "s32"])
+
+    def extend(a: Array, length: Array) -> Any:
+        spare = (32 - (np.minimum(length, 32) if clamps else length & 31)).astype(a.dtype)
+        return a << spare >> spare
+
+    return compute(extend, [form.destination(type)], form.sources(type, U32), moving(extend, 1))
+
+
+def _bit_mask(form: Form) -> Step:
+    clamps, type = form.need("clamp", "wrap") == "clamp", form.type(["b32"])
+
+    def mask(*inputs: Array) -> Any:
+        start, length = (np.minimum(value, 32) if clamps else value & 31 for value in inputs)
+        return _ones(length) << start
+
+    return compute(mask, [form.destination(type)], form.sources(type, type))
 
 
 def _shift(form: Form) -> Step:
@@ -196,16 +245,20 @@ def _reverse(a: Array) -> Array:
 
 _LOGICAL = (*BITS, "pred")
 DECODERS: dict[str, Decoder] = {
-    "add": _or_carrying(_plain(np.add, 2, NUMBERS)),
+    "add": _pairwise(np.add, _or_carrying(_plain(np.add, 2, NUMBERS))),
     "sub": _or_carrying(_plain(np.subtract, 2, NUMBERS)),
     "mul": _multiply,
     "mad": _or_carrying(_multiply),
     **dict.fromkeys(["addc", "subc", "madc"], _carrying),
-    "dp4a": _dot_product,
+    **dict.fromkeys(["dp4a", "dp2a"], _dot_product),
+    **dict.fromkeys(["mul24", "mad24"], _multiply_24_bits),
+    "sad": _plain(lambda a, b, c: np.maximum(a, b) - np.minimum(a, b) + c, 3, NUMBERS),
+    "szext": _extend,
+    "bmsk": _bit_mask,
     "div": _plain(_quotient, 2, NUMBERS),
     "rem": _plain(_remainder, 2, NUMBERS),
-    "min": _plain(np.minimum, 2, NUMBERS),
-    "max": _plain(np.maximum, 2, NUMBERS),
+    "min": _pairwise(np.minimum, _plain(np.minimum, 2, NUMBERS)),
+    "max": _pairwise(np.maximum, _plain(np.maximum, 2, NUMBERS)),
     "abs": _plain(np.abs, 1, NUMBERS[3:]),
     "neg": _plain(np.negative, 1, NUMBERS[3:]),
     "and": _plain(np.bitwise_and, 2, _LOGICAL, lambda x, u: u[0] & u[1] | u[0] & x[1] | u[1] & x[0]),
