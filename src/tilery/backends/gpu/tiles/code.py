@@ -44,7 +44,7 @@ def ceil_divide(a: Expr, b: Expr | int) -> Expr:
     return build.call("floordiv", build.call("sub", build.call("add", a, b), 1), b)
 
 
-def unravel(number: Expr, extents: Sequence[Expr]) -> tuple[Expr, ...]:
+def unravel(number: Expr, extents: Sequence[Expr | int]) -> tuple[Expr, ...]:
     """Row-major coordinates. The first takes whatever is left."""
     found: list[Expr] = []
     for extent in reversed(extents[1:]):

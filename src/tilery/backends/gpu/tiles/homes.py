@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from tilery.backends.gpu.groups import Group
 from tilery.backends.gpu.model import GpuModel
@@ -34,8 +36,10 @@ from tilery.ir import (
     Var,
 )
 from tilery.ir.effects import Access, accesses, memory_read
+from tilery.ir.nodes import CopyMode
 from tilery.ir.traversal import children, free_vars, walk
 from tilery.ir.verifier import static_bytes
+from tilery.layout.threads import ThreadLayout
 from tilery.passes.remarks import remark
 from tilery.passes.variance import is_per_thread
 
@@ -53,6 +57,11 @@ def runs_per_thread(op: TileOp, place: Place) -> bool:
     return any(is_per_thread(region.buffer) for region in regions) or place.variance.varies(op)
 
 
+def needs_instruction(op: Copy) -> bool:
+    """Whether plain loads and stores cannot make this copy."""
+    return not op.is_plain and not (op.mode is CopyMode.ASYNC and replace(op, mode=CopyMode.SYNC).is_plain)
+
+
 def _can_narrow(node: Stmt) -> bool:
     """Whether `node` is as well run by just the threads that hold its one fragment."""
     if isinstance(node, Copy):
@@ -60,13 +69,29 @@ def _can_narrow(node: Stmt) -> bool:
     return isinstance(node, Fill)
 
 
+class Placement(NamedTuple):
+    """Where a fragment of the program ends up."""
+
+    fragment: Buffer
+    group: Group
+    layout: ThreadLayout | None  # None in shared memory
+
+
 @dataclass
 class Homes:
     """Fragments go by their `data`."""
 
+    fragments: list[Buffer]
     shared: set[Var] = field(default_factory=set)
     groups: dict[Var, Group] = field(default_factory=dict)
     whole_rows: set[Var] = field(default_factory=set)  # those whose rows are best kept within a warp
+
+    def placements(self, layouts: Mapping[Buffer, ThreadLayout]) -> list[Placement]:
+        return [
+            Placement(each, self.groups[each.data], layouts.get(each))
+            for each in self.fragments
+            if each.data in self.groups and (each.data in self.shared or each in layouts)
+        ]
 
 
 def find_homes(body: Body, places: Places, has_matrix_unit: bool) -> Homes:
@@ -128,7 +153,9 @@ class _Survey:
             elif not _is_static(access, node, place):
                 self._may_share[data] = "it is indexed by values that are known only at run time"
         elif isinstance(node, TileOp) and access.node is node:
-            if runs_per_thread(node, place) or (isinstance(node, Copy) and not node.is_plain):
+            if isinstance(node, Copy) and not node.is_plain:
+                self._must_share[data] = "it is copied asynchronously, or to another block"
+            elif runs_per_thread(node, place):
                 self._must_share[data] = "each thread uses a part of its own choice"
             elif any(
                 isinstance(region, Region) and region.buffer.data is data and free_vars(region.starts)
@@ -141,7 +168,7 @@ class _Survey:
             self._must_share[data] = "it is indexed outside T.Parallel"
 
     def homes(self) -> Homes:
-        homes = Homes(whole_rows=self._spread(self._whole_rows))
+        homes = Homes(list(self._fragments.values()), whole_rows=self._spread(self._whole_rows))
         for data, buffer in self._fragments.items():
             size_bytes, reason = static_bytes(buffer) or 0, self._must_share.get(data)
             if data in self._groups:

@@ -9,8 +9,8 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+from tilery.backends.gpu.tiles.runs import preferred_order
 from tilery.backends.gpu.tiles.uses import Use, fit, pulled, pushed
-from tilery.backends.gpu.tiles.vectors import preferred_order
 from tilery.backends.gpu.tiles.work import Fold, Fragments, Loop, Work
 from tilery.ir import Buffer, Reduce, Scope, build
 from tilery.ir.effects import accesses

@@ -9,8 +9,9 @@ from typing import Any
 
 from tilery.arith import Analyzer
 from tilery.backends.gpu.tiles.code import MOST_UNROLLED, ceil_divide, only_if, unravel, unrolled
+from tilery.backends.gpu.tiles.runs import preferred_order, widest
 from tilery.backends.gpu.tiles.uses import fit
-from tilery.backends.gpu.tiles.vectors import Lanes, preferred_order, widest
+from tilery.backends.gpu.tiles.vectors import Lanes
 from tilery.backends.gpu.tiles.work import Fragments, Loop, Team
 from tilery.dtypes import int64
 from tilery.ir import (
@@ -34,7 +35,7 @@ from tilery.ir import (
 from tilery.ir.effects import accesses, memory_read
 from tilery.ir.intrinsics import has_effect
 from tilery.ir.nodes import CopyMode
-from tilery.ir.traversal import fresh_copy, rewrite, substitute, walk
+from tilery.ir.traversal import fresh_copy, rewrite, walk
 from tilery.layout.threads import Digit, ThreadLayout
 from tilery.passes.simplify import simplify_body
 from tilery.passes.tile_loops import serial_nest
@@ -118,7 +119,7 @@ def _by_layout(loop: Loop, fragments: Fragments, known: Analyzer) -> Body:
         )
 
     index = layout.index(site.thread, own, threads)
-    body = only_if(layout.holds(index), _at(loop, index, rewrite(loop.body, rule)))
+    body = only_if(layout.holds(index), loop.at(index, rewrite(loop.body, rule)))
     code = unrolled(step, steps, _lanes(loop, lane, width, body, fragments, known), MOST_UNROLLED // width)
     return only_if([] if keeps_replicas else [known.simplify(each) for each in leads], code)
 
@@ -163,18 +164,12 @@ def _in_turn(loop: Loop, fragments: Fragments, known: Analyzer) -> Body:
     inside = [build.call("lt", ordered[0], extents[0])]
     if width > 1:
         inside.append(build.call("lt", ordered[-1], extents[-1]))
-    body = _lanes(loop, lane, width, only_if(inside, _at(loop, index, loop.body)), fragments, known)
+    body = _lanes(loop, lane, width, only_if(inside, loop.at(index, loop.body)), fragments, known)
     if (count := build.as_int(steps)) is None:
         return (For(step, _ZERO, steps, body),)
     if loop.team and any(access.buffer.scope is Scope.LOCAL for access in accesses(loop.body)):
         return unrolled(step, count, body, MOST_UNROLLED // width)
     return unrolled(step, count, body, _UNROLLED_COPY_STEPS if loop.copy else _UNROLLED_STEPS)
-
-
-def _at(loop: Loop, index: tuple[Expr, ...], body: Body) -> Body:
-    return substitute(
-        body, {var: build.cast(at, var.dtype) for var, at in zip(loop.vars, index, strict=True)}
-    )
 
 
 def _lanes(loop: Loop, lane: Var, width: int, body: Body, fragments: Fragments, known: Analyzer) -> Body:

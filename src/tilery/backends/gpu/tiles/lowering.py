@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any
 
 from tilery.backends.gpu.groups import launch_of, with_launch
 from tilery.backends.gpu.model import GpuModel
+from tilery.backends.gpu.tiles.agenda import Agenda, Slot
 from tilery.backends.gpu.tiles.code import for_each, located, only_if, section
 from tilery.backends.gpu.tiles.folds import emit_fold
-from tilery.backends.gpu.tiles.homes import find_homes
+from tilery.backends.gpu.tiles.homes import Placement, find_homes, needs_instruction
 from tilery.backends.gpu.tiles.inference import infer_layouts
-from tilery.backends.gpu.tiles.operations import Operations, Slot
+from tilery.backends.gpu.tiles.operations import Operations
 from tilery.backends.gpu.tiles.places import Places
 from tilery.backends.gpu.tiles.staging import emit_staged
 from tilery.backends.gpu.tiles.unit import GemmOperands, MatrixUnit, Registers
+from tilery.backends.gpu.tiles.vectors import widen_vectorized_loops
 from tilery.backends.gpu.tiles.work import Fold, Fragments, Loop, Product
 from tilery.errors import CompileError
 from tilery.ir import (
@@ -23,6 +28,7 @@ from tilery.ir import (
     Buffer,
     BufferStore,
     Node,
+    Parallel,
     PointerType,
     PrimFunc,
     Region,
@@ -31,10 +37,12 @@ from tilery.ir import (
     Var,
     build,
 )
-from tilery.ir.nodes import CopyMode
-from tilery.ir.traversal import map_children, substitute
+from tilery.ir.traversal import map_children, rewrite, substitute, walk
 from tilery.passes.scoped import analyzer_for
 from tilery.passes.simplify import remove_unused
+from tilery.passes.variance import is_per_thread
+
+_placements: ContextVar[list[Placement] | None] = ContextVar("placements", default=None)
 
 
 def lower_tiles(func: PrimFunc, model: GpuModel, matrix_unit: MatrixUnit | None = None) -> PrimFunc:
@@ -44,61 +52,85 @@ def lower_tiles(func: PrimFunc, model: GpuModel, matrix_unit: MatrixUnit | None 
     After:   F = T.alloc_local((4,), T.float32)
              with T.section("copy_A_to_F"): move(F[0], A[tx // 16, tx % 16 * 4], 16)
     """
-    return _Lowering(func, model, matrix_unit).run()
+    launch = _hoist_tiles(launch_of(func))
+    places = Places(launch, analyzer_for(func), model)
+    homes = find_homes(launch.body, places, matrix_unit is not None)
+    body = substitute(launch.body, {data: _in_shared_memory(data) for data in homes.shared})
+
+    arrays = [param for param in func.params if isinstance(param, Buffer)]
+    fragments = Fragments({each.data for n, each in enumerate(arrays) if n not in model.unaligned})
+    agenda = Agenda(places.start, fragments)
+    body = places.rewrite(body, Operations(agenda, places, homes, matrix_unit).visit)
+    infer_layouts(agenda.works, fragments)
+    if (placements := _placements.get()) is not None:
+        placements += homes.placements(fragments.layouts)
+
+    body = located(agenda.census.setup(), launch.span) + map_children(
+        body, _Writer(agenda, matrix_unit).visit
+    )
+    func = with_launch(func, replace(launch, body=body))
+    return remove_unused(widen_vectorized_loops(func, model.vector_bytes, fragments.aligned))
 
 
-class _Lowering:
-    def __init__(self, func: PrimFunc, model: GpuModel, unit: MatrixUnit | None) -> None:
-        self._func, self._unit = func, unit
-        launch = launch_of(func)
-        places = Places(launch, analyzer_for(func), model)
-        homes = find_homes(launch.body, places, unit is not None)
-        arrays = [param for param in func.params if isinstance(param, Buffer)]
-        self._fragments = Fragments({each.data for n, each in enumerate(arrays) if n not in model.unaligned})
-        self._operations = Operations(launch, places, homes, self._fragments, unit)
-        body = substitute(launch.body, {data: _in_shared_memory(data) for data in homes.shared})
-        self._body = places.rewrite(body, self._operations.visit)
-        infer_layouts(self._operations.works, self._fragments)
+@contextmanager
+def collect_placements() -> Iterator[list[Placement]]:
+    """Where each fragment goes, in the launches that are lowered meanwhile."""
+    found: list[Placement] = []
+    token = _placements.set(found)
+    try:
+        yield found
+    finally:
+        _placements.reset(token)
 
-    def run(self) -> PrimFunc:
-        launch = launch_of(self._func)
-        body = located(self._operations.census.setup(), launch.span) + map_children(self._body, self._fill_in)
-        return remove_unused(with_launch(self._func, replace(launch, body=body)))
 
-    def _fill_in(self, node: Node) -> Any:
+def _hoist_tiles(node: Any) -> Any:
+    """A tile that a `Parallel` loop allocates is still one for the block, so it comes before the loop."""
+    if not isinstance(node, Parallel):
+        return map_children(node, _hoist_tiles) if isinstance(node, Stmt) else node
+    tiles = [each for each in walk(node) if isinstance(each, Allocate) and not is_per_thread(each.buffer)]
+    return (*tiles, rewrite(node, lambda each: () if each in tiles else each)) if tiles else node
+
+
+def _in_shared_memory(data: Var) -> Var:
+    assert isinstance(data.type, PointerType)
+    return Var(data.name, PointerType(data.type.element, Scope.SHARED), span=data.span)
+
+
+class _Writer:
+    def __init__(self, agenda: Agenda, unit: MatrixUnit | None) -> None:
+        self._agenda, self._fragments, self._unit = agenda, agenda.fragments, unit
+
+    def visit(self, node: Node) -> Any:
         match node:
             case Allocate(buffer) if buffer.scope is Scope.FRAGMENT:
                 is_used = buffer in self._fragments.layouts
                 return replace(node, buffer=self._fragments.registers(buffer).buffer) if is_used else ()
             case Slot(number):
-                match work := self._operations.works[number]:
+                match work := self._agenda.works[number]:
                     case Loop():
                         return located(self._loop(work), node.span)
                     case Product():
                         return located(self._product(work), node.span)
                     case Fold():
                         return located(emit_fold(work, self._fragments), node.span)
-        return map_children(node, self._fill_in) if isinstance(node, Stmt) else node
+        return map_children(node, self.visit) if isinstance(node, Stmt) else node
 
     def _operand(self, region: Region) -> Region | Registers | None:
         if region.buffer.scope is not Scope.FRAGMENT:
             return region
-        is_whole = self._operations.whole_fragment(region) and region.buffer in self._fragments.layouts
+        is_whole = self._agenda.whole_fragment(region) and region.buffer in self._fragments.layouts
         return self._fragments.registers(region.buffer) if is_whole else None
 
     def _loop(self, loop: Loop) -> Body:
         op, site = loop.copy, loop.place.site
         if op is None:
             return emit_staged(loop, self._fragments)
-        is_special = op.mode is CopyMode.BULK or bool(op.multicast) or op.dst_block is not None
         src, dst = self._operand(op.src), self._operand(op.dst)
-        if self._unit and src and dst and (is_special or not loop.team):
-            code = self._unit.lower_copy(
-                op, src, dst, site._replace(thread=loop.team.rank) if loop.team else site
-            )
-            if code is not None:
+        if self._unit and src and dst and (needs_instruction(op) or not loop.team):
+            site = site._replace(thread=loop.team.rank) if loop.team else site
+            if (code := self._unit.lower_copy(op, src, dst, site)) is not None:
                 return section(loop.name, code)
-        if is_special:
+        if needs_instruction(op):
             raise CompileError(
                 f"{site.model.name} cannot make this bulk or cluster copy of {op.src.buffer.name}",
                 hint="use T.copy",
@@ -117,8 +149,3 @@ class _Lowering:
             clearing = only_if([op.clear], zeros)
         operands = GemmOperands(a, op.b, c, op.clear if plan.clears else build.FALSE, product.must_finish)
         return section(product.name, clearing + plan.emit(operands))
-
-
-def _in_shared_memory(data: Var) -> Var:
-    assert isinstance(data.type, PointerType)
-    return Var(data.name, PointerType(data.type.element, Scope.SHARED), span=data.span)

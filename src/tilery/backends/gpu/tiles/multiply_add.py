@@ -5,13 +5,14 @@ from __future__ import annotations
 import math
 from functools import partial
 from itertools import product
+from typing import NamedTuple
 
 from tilery.backends.gpu.tiles.code import counters, for_each, register_among, unrolled
 from tilery.backends.gpu.tiles.loops import emit_loop
 from tilery.backends.gpu.tiles.places import Place
+from tilery.backends.gpu.tiles.serial import depth_of, matrix_element
 from tilery.backends.gpu.tiles.unit import GemmOperands, GemmPlan
 from tilery.backends.gpu.tiles.work import Fragments, Loop
-from tilery.dtypes import int64
 from tilery.ir import (
     Allocate,
     Body,
@@ -20,14 +21,12 @@ from tilery.ir import (
     BufferStore,
     Expr,
     Gemm,
-    Parallel,
     Region,
     Scope,
     build,
 )
 from tilery.layout.blocked import thread_counts
-from tilery.layout.threads import Digit, ThreadLayout, count_of
-from tilery.passes.tile_loops import accumulator_type, element_at, serial_nest
+from tilery.layout.threads import Digit, ThreadLayout
 
 # Elements in one load. More of a narrow type would cost registers, once they are widened.
 _RUN = 4
@@ -35,33 +34,13 @@ _RUN = 4
 _UNROLLED_PRODUCTS = 256
 
 
-def _depth(op: Gemm) -> int:
-    return build.static_ints(op.a.extents[-2:])[not op.transpose_a]
+class _Strip(NamedTuple):
+    """The part of A or B that one thread needs in one step."""
 
-
-def _element(region: Region, transpose: bool, row: Expr, column: Expr) -> BufferLoad:
-    last = len(region.starts) - 1
-    region = Region(region.buffer, tuple(build.cast(start, int64) for start in region.starts), region.extents)
-    return BufferLoad(
-        region.buffer, element_at(region, (last, last - 1) if transpose else (last - 1, last), (row, column))
-    )
-
-
-def as_dot_products(op: Gemm) -> Parallel:
-    """`op` with one iteration for each element of C, which must not overlap A or B."""
-    i, j, k = counters(3)
-    dtype = accumulator_type(op.c.buffer.dtype)
-    total = build.buffer("total", (), dtype, Scope.VAR)
-    so_far, c = BufferLoad(total, ()), _element(op.c, False, i, j)
-    a, b = _element(op.a, op.transpose_a, i, k), _element(op.b, op.transpose_b, k, j)
-    added = build.call("add", so_far, build.call("mul", build.cast(a, dtype), build.cast(b, dtype)))
-    body = (
-        Allocate(total),
-        BufferStore(total, (), build.select(op.clear, build.const(0, dtype), build.cast(c, dtype))),
-        *serial_nest([k], [build.index(_depth(op))], (BufferStore(total, (), added),), None),
-        BufferStore(c.buffer, c.indices, build.cast(so_far, c.dtype)),
-    )
-    return Parallel((i, j), tuple(map(build.index, build.static_ints(op.c.extents[-2:]))), body, span=op.span)
+    array: Buffer
+    line_step: int
+    depth_step: int
+    load: Body
 
 
 class MultiplyAdds:
@@ -122,19 +101,20 @@ class MultiplyAdds:
         c, layout = operands.c
         assert isinstance(operands.a, Region)
         reads_along_depth = place.site.model.vector_bytes and (not op.transpose_a or op.transpose_b)
-        depth = math.gcd(_depth(op), _RUN if reads_along_depth else 1)
-        step, steps = build.var("k"), _depth(op) // depth
+        depth = math.gcd(depth_of(op), _RUN if reads_along_depth else 1)
+        step, steps = build.var("k"), depth_of(op) // depth
         place = place.knowing(place.site.known.in_loop(step, build.index(0), build.index(steps)))
         first = build.call("mul", step, depth)
-        a, load_a = self._load(operands.a, op.transpose_a, 0, first, depth, operands, place)
-        b, load_b = self._load(operands.b, not op.transpose_b, 1, first, depth, operands, place)
+        a = self._load(operands.a, op.transpose_a, 0, first, depth, operands, place)
+        b = self._load(operands.b, not op.transpose_b, 1, first, depth, operands, place)
 
         def multiply_add(k: Expr, register: Expr) -> Body:
-            def factor(array: Buffer, axis: int) -> Expr:
-                own = register_among(register, layout.registers, lambda digit: digit.axis == axis)
-                lines = count_of(digit for digit in layout.registers if digit.axis == axis)
-                index = build.call("add", build.call("mul", k, lines), own)
-                return BufferLoad(array, (place.site.known.simplify(index),))
+            def factor(strip: _Strip, axis: int) -> Expr:
+                line = register_among(register, layout.registers, lambda digit: digit.axis == axis)
+                index = build.call(
+                    "add", build.call("mul", line, strip.line_step), build.call("mul", k, strip.depth_step)
+                )
+                return BufferLoad(strip.array, (place.site.known.simplify(index),))
 
             total = build.call(
                 "add", BufferLoad(c, (register,)), build.call("mul", factor(a, 0), factor(b, 1))
@@ -145,7 +125,7 @@ class MultiplyAdds:
             "d", depth, lambda k: for_each("r", layout.register_count, partial(multiply_add, k))
         )
         most = _UNROLLED_PRODUCTS // (depth * layout.register_count)
-        return unrolled(step, steps, (*load_a, *load_b, *products), most)
+        return unrolled(step, steps, (*a.load, *b.load, *products), most)
 
     def _load(
         self,
@@ -156,15 +136,22 @@ class MultiplyAdds:
         depth: int,
         operands: GemmOperands,
         place: Place,
-    ) -> tuple[Buffer, Body]:
+    ) -> _Strip:
         """The strip for a thread's rows (or columns, for `axis` 1), of `depth` values of k from `first`."""
         lines = operands.c.layout.without(1 - axis)
-        layout = ThreadLayout((*lines.shape, depth), lines.threads, (*lines.registers, Digit(depth, 1, 1)))
+        # Registers go in the order of memory, so that a move can fill several.
+        registers = (
+            (*lines.registers, Digit(depth, 1, 1))
+            if is_depth_first
+            else (Digit(depth, 1, 1), *lines.registers)
+        )
+        steps = (1, lines.register_count) if is_depth_first else (depth, 1)
+        layout = ThreadLayout((*lines.shape, depth), lines.threads, registers)
         name, dtype = f"{operand.buffer.name}_{'columns' if axis else 'rows'}", operands.c.buffer.dtype
         fragment = build.buffer(name, layout.shape, dtype, Scope.FRAGMENT)
         self._fragments.layouts[fragment] = layout
         line, k = at = counters(2)
-        value = build.cast(_element(operand, is_depth_first, line, build.call("add", first, k)), dtype)
+        value = build.cast(matrix_element(operand, is_depth_first, line, build.call("add", first, k)), dtype)
         loop = Loop(name, at, fragment.shape, (BufferStore(fragment, at, value),), place, None, layout=layout)
         array = self._fragments.registers(fragment).buffer
-        return array, (Allocate(array), *emit_loop(loop, self._fragments))
+        return _Strip(array, *steps, (Allocate(array), *emit_loop(loop, self._fragments)))

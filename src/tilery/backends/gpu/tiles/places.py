@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from tilery.arith import Analyzer
-from tilery.backends.gpu.groups import Group, linear_thread, selected, whole_block
+from tilery.backends.gpu.groups import Group, linear_thread, membership, selected, whole_block
 from tilery.backends.gpu.model import GpuModel
 from tilery.backends.gpu.tiles.unit import Site
 from tilery.ir import (
@@ -76,8 +76,12 @@ class Places:
     def rewrite(self, body: Body, rule: PlacedRule) -> Body:
         return self._body(body, self.start.knowing(self.start.site.known.fork()), rule)
 
-    def within(self, group: Group, place: Place) -> Place:
-        """`place`, for those of its threads that are in `group`."""
+    def narrowed(self, group: Group, place: Place) -> tuple[Expr, Place]:
+        """The condition that selects `group`, and the place under it."""
+        condition = membership(group, self._launch)
+        return condition, self._within(group, place.knowing(place.site.known.assuming(condition)))
+
+    def _within(self, group: Group, place: Place) -> Place:
         if group == place.site.group:
             return place
         # The remainder changes nothing. It stays where the bounds could not be proved without it.
@@ -146,5 +150,5 @@ class Places:
             group = selected(part, inner.site.group, self._launch, holds)
             if group is not None and not group.count:
                 return ()
-            inner = inner._replace(diverged=True) if group is None else self.within(group, inner)
+            inner = inner._replace(diverged=True) if group is None else self._within(group, inner)
         return self._body(body, inner, rule)

@@ -19,7 +19,6 @@ from tilery.backends.gpu.tiles.inference import fitting_layout, misfits
 from tilery.backends.gpu.tiles.loops import can_replicate, emit_loop
 from tilery.backends.gpu.tiles.places import Place
 from tilery.backends.gpu.tiles.uses import pushed
-from tilery.backends.gpu.tiles.vectors import known_inside
 from tilery.backends.gpu.tiles.work import Fragments, Loop
 from tilery.dtypes import int64
 from tilery.ir import Allocate, Body, Buffer, BufferLoad, BufferStore, Expr, Node, Scope, build
@@ -61,7 +60,7 @@ def emit_staged(loop: Loop, fragments: Fragments) -> Body:
 
 def _touched(loop: Loop, fragment: Buffer) -> _Box:
     """A box around all the elements that `loop` may touch."""
-    known = throughout(loop.body, known_inside(loop))
+    known = throughout(loop.body, loop.known)
     inner = {*loop.vars, *(var for node in walk(loop.body) for var in defined_vars(node))}
 
     def moves(term: Expr) -> bool:
@@ -98,7 +97,7 @@ def _stage(loop: Loop, box: _Box, fragments: Fragments, may_convert: bool) -> tu
             node, buffer=moved, indices=tuple(build.call("sub", build.cast(i, int64), s) for i, s in pairs)
         )
 
-    loop = replace(loop, body=simplify_body(rewrite(loop.body, rebased), known_inside(loop)))
+    loop = replace(loop, body=simplify_body(rewrite(loop.body, rebased), loop.known.fork()))
     uses = loop.uses.get(moved)
     if not uses:
         return (), loop, ()

@@ -3,36 +3,37 @@
 from __future__ import annotations
 
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
 
 from tilery import dtypes
-from tilery.arith import Analyzer, Linear
+from tilery.arith import Analyzer
 from tilery.backends.gpu.groups import computed
-from tilery.backends.gpu.tiles.code import unrolled
+from tilery.backends.gpu.tiles.code import located, unrolled
 from tilery.backends.gpu.tiles.places import conjuncts
-from tilery.backends.gpu.tiles.work import Loop
+from tilery.backends.gpu.tiles.runs import MEMORY, Alignment, alignment, divisor, index_forms
 from tilery.ir import (
     AddressOf,
     Allocate,
-    Atomic,
     Bind,
     Body,
     Buffer,
     BufferLoad,
     BufferStore,
     Call,
-    Const,
     Evaluate,
     Expr,
     For,
     If,
+    LoopKind,
     Node,
+    PrimFunc,
     Scope,
+    Section,
     Select,
     Stmt,
     Var,
@@ -43,124 +44,11 @@ from tilery.ir.effects import Access, accesses, memory_read, memory_written
 from tilery.ir.intrinsics import has_effect
 from tilery.ir.traversal import Tree, children, defined_vars, free_vars, fresh_copy, rewrite, substitute, walk
 from tilery.passes.guard_accesses import unproved_bounds
-from tilery.passes.simplify import escaping_jumps
+from tilery.passes.scoped import ScopedRewriter
+from tilery.passes.simplify import escaping_jumps, simplify_body
 
 _ZERO = build.index(0)
-_MEMORY = (Scope.GLOBAL, Scope.SHARED)
-# A term with wider bounds comes from the arguments or from data, and its alignment is tested at run time.
-_UNKNOWN = 1 << 30
-
-
-class Alignment(NamedTuple):
-    elements: int
-    conditions: list[Expr]  # under which it holds
-
-
-def alignment(buffer: Buffer, indices: Sequence[Linear], most: int, known: Analyzer) -> Alignment:
-    """The largest power of two up to `most` that divides the offset of an element."""
-    strides = [known.linear(stride) for stride in _strides(buffer)]
-    conditions = []
-    if strides[-1] != Linear({}, 1):
-        if not strides[-1].terms:
-            return Alignment(0, [])
-        conditions.append(build.call("eq", strides[-1].to_expr(dtypes.int64), 1))
-    elements, open_factors = most, []
-    for index, stride in zip(indices, [*strides[:-1], Linear({}, 1)], strict=True):
-        unknown, rest = index.partition(lambda term: max(map(abs, known.bounds(term))) > _UNKNOWN)
-        if stride.terms:
-            open_factors += [(stride, _divisor(index))]
-        elif abs(stride.constant) == 1:
-            elements, open_factors = math.gcd(elements, _divisor(rest)), [*open_factors, (unknown, 1)]
-        else:
-            elements = math.gcd(elements, _divisor(index) * stride.constant)
-    for factor, other in open_factors:
-        if _divisor(factor) * other % elements:
-            remainder = known.simplify(build.call("floormod", factor.to_expr(dtypes.int64), elements))
-            conditions.append(build.call("eq", remainder, 0))
-    return Alignment(elements, conditions)
-
-
-def _divisor(form: Linear) -> int:
-    return math.gcd(form.constant, *form.terms.values())
-
-
-def _strides(buffer: Buffer) -> list[Expr]:
-    if buffer.strides is not None:
-        return [build.cast(stride, dtypes.int64) for stride in buffer.strides]
-    strides: list[Expr] = [build.index(1)]
-    for extent in reversed(buffer.shape[1:]):
-        strides.insert(0, build.call("mul", strides[0], build.cast(extent, dtypes.int64)))
-    return strides
-
-
-def _forms(indices: Sequence[Expr], known: Analyzer) -> list[Linear]:
-    return [known.linear(build.cast(index, dtypes.int64)) for index in indices]
-
-
-def widest(loop: Loop, axis: int, aligned: Collection[Var]) -> int:
-    """How many neighbouring iterations along `axis` are worth running on one thread."""
-    var, known, vector_bytes = loop.vars[axis], known_inside(loop), loop.place.site.model.vector_bytes
-    limits, useful = [], [1]
-    for node, buffer, indices, _, _ in accesses(loop.body) if vector_bytes else ():
-        if buffer.scope not in _MEMORY or buffer.data not in aligned or not indices:
-            continue
-        *leading, last = _forms(indices, known)
-        moving, fixed = last.partition(lambda term: var in free_vars(term))
-        if var in free_vars(indices[:-1]) or list(moving.terms.values()) != [1]:
-            continue
-        match next(iter(moving.terms)):
-            case Call("floordiv", (operand, Const(int(repeats)))) if operand is var and repeats in (2, 4, 8):
-                pass
-            case term if term is var:
-                repeats = 1
-            case _:
-                continue
-        most = 1 if isinstance(node, Atomic) else max(vector_bytes // buffer.dtype.bytes, 1)
-        limits.append(most * repeats)
-        useful.append(alignment(buffer, [*leading, fixed], most, known).elements * repeats)
-    return min([max(useful), *limits])
-
-
-def known_inside(loop: Loop) -> Analyzer:
-    known = loop.place.site.known
-    for var, extent in zip(loop.vars, loop.extents, strict=True):
-        known = known.in_loop(var, build.const(0, var.dtype), build.cast(extent, var.dtype))
-    return known
-
-
-def preferred_order(loop: Loop, aligned: Collection[Var]) -> tuple[list[int], int]:
-    """The axes, with the one along which memory is contiguous first, and the run to take along it."""
-    votes: Counter[Var] = Counter()
-    weights = {Scope.GLOBAL: 64, Scope.SHARED: 8, Scope.FRAGMENT: 1}
-    for _, buffer, indices, _, writes in accesses(loop.body):
-        moving = [index for index in indices or () if not set(loop.vars).isdisjoint(free_vars(index))]
-        if buffer.strides is not None and indices and build.index(1) in buffer.strides:
-            moving = [indices[buffer.strides.index(build.index(1))]]
-        steps = {
-            var: abs(coefficient)
-            for form in _forms(moving[-1:], loop.place.site.known)
-            for term, coefficient in form.terms.items()
-            for var in free_vars(term)
-            if var in loop.vars and loop.extents[loop.vars.index(var)] != build.index(1)
-        }
-        if steps:
-            is_contiguous = indices is not None and (buffer.strides is not None or moving[-1] is indices[-1])
-            weight = weights.get(buffer.scope, 0) * (2 + writes) * (4 if is_contiguous else 1)
-            votes[min(steps, key=steps.__getitem__)] += weight
-    order = list(reversed(range(len(loop.vars))))
-    if not order:
-        return order, 1
-    first = max(order, key=lambda axis: votes[loop.vars[axis]])
-    order.insert(0, order.pop(order.index(first)))
-    width = widest(loop, first, aligned)
-    if loop.shape is not None:
-        threads = 1 if loop.team else loop.place.site.group.count
-        # Wide moves are not worth leaving most threads with nothing to do, nor a tail on short rows.
-        while width > 1 and (
-            loop.size < width * threads // 2 or (loop.shape[first] % width and loop.shape[first] < 8 * width)
-        ):
-            width //= 2
-    return order, width
+_MOST_LANES = 64
 
 
 class _Run(NamedTuple):
@@ -224,7 +112,7 @@ class Lanes:
     def _run(self, buffer: Buffer, indices: tuple[Expr, ...], known: Analyzer) -> _Run | None:
         if not indices or buffer.data not in self.aligned or self.var in free_vars(indices[:-1]):
             return None
-        *leading, last = _forms(indices, known)
+        *leading, last = index_forms(indices, known)
         moving, fixed = last.partition(lambda term: self.var in free_vars(term))
         offsets = computed(moving.to_expr(dtypes.int64), {self.var: np.arange(self.width)})
         if offsets is None or (not moving.terms and self.width > 1):
@@ -248,7 +136,7 @@ class Lanes:
         elements = min(target.alignment.elements, source.alignment.elements)
         size_bytes = elements * source.buffer.dtype.bytes
         is_async = self.is_async and scopes == (Scope.SHARED, Scope.GLOBAL) and size_bytes >= 4
-        if (elements < 2 and not is_async) or not set(scopes).intersection(_MEMORY):
+        if (elements < 2 and not is_async) or not set(scopes).intersection(MEMORY):
             return None
         piece, lane, pieces = build.var("piece"), build.var(self.var.name), source.length // elements
         known = known.in_loop(piece, _ZERO, build.index(pieces)).in_loop(lane, _ZERO, build.index(elements))
@@ -296,7 +184,7 @@ class Lanes:
             elements = dict.fromkeys((access.buffer, access.indices) for access in found)
             writes = any(access.writes for access in found)
             is_plain = all(isinstance(access.node, BufferLoad | BufferStore) for access in found)
-            if found[0].buffer.scope not in _MEMORY or not is_plain or (writes and len(elements) > 1):
+            if found[0].buffer.scope not in MEMORY or not is_plain or (writes and len(elements) > 1):
                 continue
             for buffer, indices in elements:
                 assert indices is not None
@@ -327,6 +215,34 @@ class Lanes:
         return (*before, *self.one_by_one(rewrite(body, in_part)), *after) if parts else None
 
 
+def widen_vectorized_loops(func: PrimFunc, vector_bytes: int, aligned: Collection[Var]) -> PrimFunc:
+    """Give wide moves to the loops that the program itself marks as `T.vectorized`."""
+
+    class Widener(ScopedRewriter):
+        def visit(self, node: Node, known: Analyzer) -> Any:
+            if not isinstance(node, Stmt):
+                return node
+            if is_marked(node) and (width := build.as_int(node.stop) or 0) <= _MOST_LANES:
+                lane = build.var(node.var.name)
+                inner = known.in_loop(lane, _ZERO, build.index(width))
+                body = simplify_body(
+                    substitute(node.body, {node.var: build.cast(lane, node.var.dtype)}), inner
+                )
+                if width > 1 and (moves := Lanes(lane, width, vector_bytes, aligned).together(body, inner)):
+                    return located(moves, node.span)
+            return self.descend(node, known)
+
+    def is_marked(node: Node) -> TypeGuard[For]:
+        if not isinstance(node, For) or node.kind is not LoopKind.VECTORIZED or build.as_int(node.start) != 0:
+            return False
+        # Threads in lockstep could pass values to each other through memory that is both read and written.
+        written = {each.buffer.data for each in accesses(node) if each.writes and each.buffer.scope in MEMORY}
+        is_plain = not any(isinstance(each, Section) or has_effect(each) for each in walk(node))
+        return is_plain and written.isdisjoint(memory_read(node))
+
+    return Widener().run(func) if any(map(is_marked, walk(func))) else func
+
+
 def _for_all(conditions: Sequence[Expr], lane: Var, width: int, known: Analyzer) -> tuple[Expr, bool] | None:
     """When `conditions` hold in every lane, and whether otherwise they hold in none."""
     whole, is_exact = [], True
@@ -344,7 +260,7 @@ def _for_all(conditions: Sequence[Expr], lane: Var, width: int, known: Analyzer)
         if moving.terms.keys() - {lane} or memory_read(condition):
             return None
         step = moving.terms.get(lane, 0)
-        agree = width == 1 or not step or (abs(step) == 1 and _divisor(fixed + (step < 0)) % width == 0)
+        agree = width == 1 or not step or (abs(step) == 1 and divisor(fixed + (step < 0)) % width == 0)
         worst = width - 1 if step < 0 and not agree else 0
         whole.append(known.simplify(substitute(condition, {lane: build.index(worst)})))
         is_exact = is_exact and agree

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
+from tilery.arith import Analyzer
 from tilery.backends.gpu.tiles.places import Place
 from tilery.backends.gpu.tiles.unit import GemmPlan, Registers
 from tilery.backends.gpu.tiles.uses import Use, uses_in
 from tilery.errors import Span
 from tilery.ir import Body, Buffer, Copy, Expr, Gemm, Reduce, Scan, Scope, Var, build
+from tilery.ir.traversal import substitute
 from tilery.layout.threads import ThreadLayout
 
 
@@ -45,6 +48,19 @@ class Loop:
     @property
     def size(self) -> int:
         return 0 if self.shape is None else math.prod(self.shape)
+
+    @cached_property
+    def known(self) -> Analyzer:
+        """What holds in the body."""
+        known = self.place.site.known
+        for var, extent in zip(self.vars, self.extents, strict=True):
+            known = known.in_loop(var, build.const(0, var.dtype), build.cast(extent, var.dtype))
+        return known
+
+    def at(self, index: Sequence[Expr], body: Body) -> Body:
+        """`body` for the iteration `index`."""
+        pairs = zip(self.vars, index, strict=True)
+        return substitute(body, {var: build.cast(value, var.dtype) for var, value in pairs})
 
     @cached_property
     def uses(self) -> dict[Buffer, list[Use]]:

@@ -1,0 +1,133 @@
+"""Find the runs of neighbouring elements that a loop touches in memory, and how they are aligned."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from tilery import dtypes
+from tilery.arith import Analyzer, Linear
+from tilery.backends.gpu.tiles.work import Loop
+from tilery.ir import (
+    Atomic,
+    Buffer,
+    Call,
+    Const,
+    Expr,
+    Scope,
+    Var,
+    build,
+)
+from tilery.ir.effects import accesses
+from tilery.ir.traversal import free_vars
+
+MEMORY = (Scope.GLOBAL, Scope.SHARED)
+# A term with wider bounds comes from the arguments or from data, and its alignment is tested at run time.
+_UNKNOWN = 1 << 30
+
+
+class Alignment(NamedTuple):
+    elements: int
+    conditions: list[Expr]  # under which it holds
+
+
+def alignment(buffer: Buffer, indices: Sequence[Linear], most: int, known: Analyzer) -> Alignment:
+    """The largest power of two up to `most` that divides the offset of an element."""
+    strides = [known.linear(stride) for stride in _strides(buffer)]
+    conditions = []
+    if strides[-1] != Linear({}, 1):
+        if not strides[-1].terms:
+            return Alignment(0, [])
+        conditions.append(build.call("eq", strides[-1].to_expr(dtypes.int64), 1))
+    elements, open_factors = most, []
+    for index, stride in zip(indices, [*strides[:-1], Linear({}, 1)], strict=True):
+        unknown, rest = index.partition(lambda term: max(map(abs, known.bounds(term))) > _UNKNOWN)
+        if stride.terms:
+            open_factors += [(stride, divisor(index))]
+        elif abs(stride.constant) == 1:
+            elements, open_factors = math.gcd(elements, divisor(rest)), [*open_factors, (unknown, 1)]
+        else:
+            elements = math.gcd(elements, divisor(index) * stride.constant)
+    for factor, other in open_factors:
+        if divisor(factor) * other % elements:
+            remainder = known.simplify(build.call("floormod", factor.to_expr(dtypes.int64), elements))
+            conditions.append(build.call("eq", remainder, 0))
+    return Alignment(elements, conditions)
+
+
+def divisor(form: Linear) -> int:
+    return math.gcd(form.constant, *form.terms.values())
+
+
+def _strides(buffer: Buffer) -> list[Expr]:
+    if buffer.strides is not None:
+        return [build.cast(stride, dtypes.int64) for stride in buffer.strides]
+    strides: list[Expr] = [build.index(1)]
+    for extent in reversed(buffer.shape[1:]):
+        strides.insert(0, build.call("mul", strides[0], build.cast(extent, dtypes.int64)))
+    return strides
+
+
+def index_forms(indices: Sequence[Expr], known: Analyzer) -> list[Linear]:
+    return [known.linear(build.cast(index, dtypes.int64)) for index in indices]
+
+
+def widest(loop: Loop, axis: int, aligned: Collection[Var]) -> int:
+    """How many neighbouring iterations along `axis` are worth running on one thread."""
+    var, known, vector_bytes = loop.vars[axis], loop.known, loop.place.site.model.vector_bytes
+    limits, useful = [], [1]
+    for node, buffer, indices, _, _ in accesses(loop.body) if vector_bytes else ():
+        if buffer.scope not in MEMORY or buffer.data not in aligned or not indices:
+            continue
+        *leading, last = index_forms(indices, known)
+        moving, fixed = last.partition(lambda term: var in free_vars(term))
+        if var in free_vars(indices[:-1]) or list(moving.terms.values()) != [1]:
+            continue
+        match next(iter(moving.terms)):
+            case Call("floordiv", (operand, Const(int(repeats)))) if operand is var and repeats in (2, 4, 8):
+                pass
+            case term if term is var:
+                repeats = 1
+            case _:
+                continue
+        most = 1 if isinstance(node, Atomic) else max(vector_bytes // buffer.dtype.bytes, 1)
+        limits.append(most * repeats)
+        useful.append(alignment(buffer, [*leading, fixed], most, known).elements * repeats)
+    return min([max(useful), *limits])
+
+
+def preferred_order(loop: Loop, aligned: Collection[Var]) -> tuple[list[int], int]:
+    """The axes, with the one along which memory is contiguous first, and the run to take along it."""
+    votes: Counter[Var] = Counter()
+    weights = {Scope.GLOBAL: 64, Scope.SHARED: 8, Scope.FRAGMENT: 1}
+    for _, buffer, indices, _, writes in accesses(loop.body):
+        moving = [index for index in indices or () if not set(loop.vars).isdisjoint(free_vars(index))]
+        if buffer.strides is not None and indices and build.index(1) in buffer.strides:
+            moving = [indices[buffer.strides.index(build.index(1))]]
+        steps = {
+            var: abs(coefficient)
+            for form in index_forms(moving[-1:], loop.place.site.known)
+            for term, coefficient in form.terms.items()
+            for var in free_vars(term)
+            if var in loop.vars and loop.extents[loop.vars.index(var)] != build.index(1)
+        }
+        if steps:
+            is_contiguous = indices is not None and (buffer.strides is not None or moving[-1] is indices[-1])
+            weight = weights.get(buffer.scope, 0) * (2 + writes) * (4 if is_contiguous else 1)
+            votes[min(steps, key=steps.__getitem__)] += weight
+    order = list(reversed(range(len(loop.vars))))
+    if not order:
+        return order, 1
+    first = max(order, key=lambda axis: votes[loop.vars[axis]])
+    order.insert(0, order.pop(order.index(first)))
+    width = widest(loop, first, aligned)
+    if loop.shape is not None:
+        threads = 1 if loop.team else loop.place.site.group.count
+        # Wide moves are not worth leaving most threads with nothing to do, nor a tail on short rows.
+        while width > 1 and (
+            loop.size < width * threads // 2 or (loop.shape[first] % width and loop.shape[first] < 8 * width)
+        ):
+            width //= 2
+    return order, width
