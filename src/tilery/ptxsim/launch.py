@@ -6,7 +6,7 @@ import ctypes
 import functools
 import math
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -45,6 +45,7 @@ def run(
     *,
     names: Sequence[str] | None = None,
     name_shared: Callable[[int, Span], str | None] | None = None,
+    logs: Collection[str] = (),
 ) -> Report:
     """Run the kernel `entry` of `ptx`, or raise `SimulationError` at its first fault.
 
@@ -53,13 +54,16 @@ def run(
     counts blocks, which `cluster` groups; by default, as the kernel declares.
 
     Findings call the arguments by their `names`, and ask `name_shared` what a line keeps at an offset of
-    dynamic shared memory.
+    dynamic shared memory. The arrays named in `logs` take what a kernel prints, so they may be given
+    undefined values, and have no races.
     """
     if not isinstance(ptx, str):
         raise ArgumentError(f"ptx must be a str, not {type(ptx).__name__}")
     remember_lines("<ptx>", ptx)
     kernel = find_entry(_parse_once(ptx), entry)
-    return run_entry(kernel, grid, block, args, shared_bytes, cluster, names=names, name_shared=name_shared)
+    return run_entry(
+        kernel, grid, block, args, shared_bytes, cluster, names=names, name_shared=name_shared, logs=logs
+    )
 
 
 def find_entry(entries: Mapping[str, Entry], name: str) -> Entry:
@@ -78,6 +82,7 @@ def run_entry(
     *,
     names: Sequence[str] | None = None,
     name_shared: Callable[[int, Span], str | None] | None = None,
+    logs: Collection[str] = (),
 ) -> Report:
     blocks = _shape(grid, "grid")
     launch = Launch(blocks, _shape(block, "block"), _cluster_shape(entry, cluster, blocks), name_shared)
@@ -88,6 +93,9 @@ def run_entry(
     dynamic_shared = memory.allocate(DYNAMIC_SHARED, "shared", shared_bytes)
     program = Program(launch, memory, dynamic_shared, entry)
     _bind(program, entry, args, names)
+    for region in memory.regions:
+        if region.name in logs:
+            region.is_log, region.shadow = True, None
     with np.errstate(all="ignore"):
         for statement in entry.statements:
             program.decode(statement, DECODERS)

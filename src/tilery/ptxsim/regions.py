@@ -33,6 +33,7 @@ class Region:
     """Local memory holds one copy for each thread, end to end."""
     undefined: Array | None = None
     shadow: Shadow | None = None
+    is_log: bool = False
 
     def holds(self, low: int, high: int) -> bool:
         return self.base <= low and high <= self.base + self.size_bytes

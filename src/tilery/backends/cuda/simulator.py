@@ -55,6 +55,7 @@ class _Module:
                 entry.shared_bytes,
                 entry.cluster,
                 names=[parameter.name for parameter in entry.parameters],
+                logs=[parameter.name for parameter in entry.parameters if parameter.kind == "extra"],
                 name_shared=partial(self._source_map.in_tile, entry),
             )
         except ptxsim.SimulationError as error:

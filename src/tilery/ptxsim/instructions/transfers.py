@@ -111,7 +111,7 @@ def _sync_keys(piece: Piece) -> Array:
 
 
 def _require_defined_if_global(piece: Piece, sources: list[Slot]) -> None:
-    if piece.region.space == "global":
+    if piece.region.space == "global" and not piece.region.is_log:
         try:
             for source in sources:
                 piece.block.require_defined(source, piece.threads, f"stores to {piece.region.name}")
