@@ -4,10 +4,11 @@ Every value is a small integer, whatever its dtype, so that neither rounding nor
 excuse a difference. Programs are free of races by construction.
 """
 
+import copy
 import math
 import random
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -29,8 +30,10 @@ class Array:
 
 
 class Program:
-    def __init__(self, seed):
-        self.random = random.Random(seed)
+    def __init__(self, seed, is_small=False):
+        """`seed` may also be a source of choices, such as Hypothesis gives."""
+        self.random = random.Random(seed) if isinstance(seed, int) else seed
+        self.is_small = is_small
         self.lines, self.depth, self.count = [], 2, 0
         pick = self.random.choice
         self.threads = pick(THREADS)
@@ -62,30 +65,39 @@ class Program:
         return f"{stem}{self.count}"
 
     def _write(self):
-        for _ in range(self.random.randint(1, 3)):
+        for _ in range(1 if self.is_small else self.random.randint(1, 3)):
             self.block_statement([], 2)
         body, self.lines = self.lines, []
-        on_chip = [a for a in (*self.tiles, *self.rows, self.cells) if any(a.name in line for line in body)]
+        text = "\n".join(body)
+        on_chip = [a for a in (*self.tiles, *self.rows, self.cells) if a.name in text]
+        # What only the right sides of assignments name cannot have changed.
+        left_sides = "\n".join(line.partition("] = ")[0] for line in body)
+        changed = [a for a in on_chip if a.name in left_sides or not self.is_small]
+        own = [name for name in ["v0", "v1", "own[0]", "own[1]"] if name[:3].rstrip("[") in text]
         for array in on_chip:
             self.line(f"{array.name} = T.alloc_shared({array.shape}, '{array.dtype}')")
             self.line(f"T.copy({array.name}_out[b, {'0, ' * len(array.shape)}], {array.name})")
         tx, ty, tz = (f"T.get_thread_binding({axis})" for axis in range(3))
         width, height = (*self.threads, 1)[:2]
         self.line(f"t = {tx} + {ty} * {width} + {tz} * {width * height}")
-        self.line(f"own = T.alloc_local({self.local.shape}, '{self.local.dtype}')")
-        self.line("T.fill(own, 1)")
+        if "own[0]" in own:
+            self.line(f"own = T.alloc_local({self.local.shape}, '{self.local.dtype}')")
+            self.line("T.fill(own, 1)")
         for variable in self.variables:
-            self.line(f"{variable.name} = T.alloc_var('{variable.dtype}')")
+            if variable.name in own:
+                self.line(f"{variable.name} = T.alloc_var('{variable.dtype}')")
         self.lines += body
-        for array in on_chip:
+        for array in changed:
             self.line(f"T.copy({array.name}, {array.name}_out[b, {', '.join(':' for _ in array.shape)}])")
-        for position, name in enumerate(["v0", "v1", "own[0]", "own[1]"]):
+        for position, name in enumerate(own):
             self.line(f"Threads[b, {position}, t] = {name}")
         self.outputs = [Array(f"{a.name}_out", (BLOCKS, *a.shape), a.dtype) for a in on_chip] + [
             Array("Threads", (BLOCKS, 5, self.thread_count), "float32"),
             Array("G", (BLOCKS, 21, 45), self.random.choice(DTYPES)),
         ]
+        return self.function()
 
+    def function(self):
         def shape(array):
             if self.is_dynamic and array.name in "AB":
                 return f"T.dynamic('{array.name}_m, {array.name}_n')"
@@ -94,6 +106,16 @@ class Program:
         params = ", ".join(f"{a.name}: T.Tensor({shape(a)}, '{a.dtype}')" for a in self.inputs + self.outputs)
         kernel = f"    with T.Kernel({BLOCKS}, threads={self.threads}) as b:"
         return "\n".join(["@T.prim_func", f"def main({params}):", kernel, *self.lines, ""])
+
+    def without_64_bits(self):
+        """The same program for targets that have neither float64 nor int64."""
+        other = copy.copy(self)
+        other.source = self.source.replace("float64", "float32").replace("int64", "int32")
+        other.inputs, other.outputs = (
+            [replace(array, dtype=array.dtype.replace("64", "32")) for array in arrays]
+            for arrays in (self.inputs, self.outputs)
+        )
+        return other
 
     def run(self, target):
         """`target` may also be a function that makes the kernel."""
@@ -137,7 +159,7 @@ class Program:
 
     def value(self, names, barred, depth=None):
         """An expression between -4 and 4."""
-        depth = self.random.choice([0, 1, 1, 2]) if depth is None else depth
+        depth = self.random.choice([0, 0, 1] if self.is_small else [0, 1, 1, 2]) if depth is None else depth
         if not depth:
             arrays = [a for a in (*self.tiles, *self.rows, self.cells) if a is not barred]
             leaves = [self.element(self.random.choice(arrays), names)] * 3 + [self.global_point(names)] * 2
@@ -165,7 +187,7 @@ class Program:
 
     def control(self, names, depth, statement, barred=None):
         def body(names):
-            for _ in range(self.random.randint(1, 2)):
+            for _ in range(self.random.choice([1, 1, 1, 2] if self.is_small else [1, 2])):
                 statement(names, depth - 1)
 
         if self.random.random() < 0.5:
