@@ -13,7 +13,8 @@ LOAD = r"""
     asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" :: "r"(at), "r"(4 * n));
     asm volatile("cp.async.bulk.tensor.2d.shared::cta.global.tile.mbarrier::complete_tx::bytes"
         " [%0], [%1, {%2, %3}], [%4];"
-        :: "r"((unsigned)__cvta_generic_to_shared(tile + skip)), "l"(&map), "r"(j), "r"(i), "r"(at) : "memory");
+        :: "r"((unsigned)__cvta_generic_to_shared(tile + skip)), "l"(&map), "r"(j), "r"(i), "r"(at)
+        : "memory");
     asm volatile("{ .reg .pred p; L: mbarrier.try_wait.parity.shared.b64 p, [%0], 0; @!p bra L; }"
         :: "r"(at) : "memory");
     for (int k = 0; k < n; k++) y[k] = tile[skip + k];

@@ -17,7 +17,9 @@ from tilery.ptxsim.faults import SimulationError, unsupported
 from tilery.ptxsim.scalars import TYPES, Type
 
 _TOKEN = re.compile(
-    r'//[^\n]*|/\*.*?\*/|\n|"[^"\n]*"|\d+\.\d*[eE][-+]\d+|\.\w+|[%$\w](?:[$\w.]|::)*|[^\s\0]', re.DOTALL
+    r'[%$a-zA-Z_](?:[$\w.]+|::)*|//[^\n]*|/\*.*?\*/|\n|"[^"\n]*"'
+    r"|\d+\.\d*[eE][-+]\d+|\.(?:\w+|::)+|\w[\w.]*|[^\s\0]",
+    re.DOTALL,
 )
 _INTEGER = re.compile(r"-?(0[xX][\da-fA-F]+|0[bB][01]+|(0[0-7]*)|[1-9]\d*)U?")
 _SPACES = (".global", ".shared", ".const", ".local", ".param")
