@@ -30,6 +30,7 @@ from tilery.ir import (
     Node,
     PrimFunc,
     Scope,
+    Section,
     Stmt,
     Var,
     While,
@@ -53,6 +54,8 @@ def hoist_addresses(func: PrimFunc) -> PrimFunc:
     """
 
     def rule(node: Node) -> Any:
+        if isinstance(node, Section):
+            return _with_named_descriptors(node)
         if not isinstance(node, For | While) or _is_unrolled(node):
             return node
         hoister = _Hoister(node)
@@ -61,6 +64,23 @@ def hoist_addresses(func: PrimFunc) -> PrimFunc:
         return (*hoister.setup, replace(node, body=(*stages, *body))) if hoister.setup else node
 
     return rewrite(func, rule)
+
+
+def _with_named_descriptors(section: Section) -> Section:
+    """Those of a product are the same for all of its instructions, but for a constant."""
+    names: dict[Expr, Var] = {}
+
+    def rule(node: Node) -> Node:
+        match node:
+            case Call("bit_or", (Cast(Call("address_field", (AddressOf(tile),))), _)):
+                return names.setdefault(node, build.var(f"{tile.name}_descriptor", node.dtype))
+        return node
+
+    body = rewrite(section.body, rule)
+    defined = {var for node in walk(body) for var in defined_vars(node)}
+    if not names or not defined.isdisjoint(free_vars(tuple(names))):
+        return section
+    return replace(section, body=(*(Bind(name, value) for value, name in names.items()), *body))
 
 
 def _is_unrolled(node: Node) -> bool:
