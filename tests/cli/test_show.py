@@ -1,4 +1,7 @@
+import numpy as np
+
 import tilery
+from support.toolchains import require_module
 
 
 def test_the_ir_reads_back(cli):
@@ -24,3 +27,12 @@ def test_a_definition_shows_its_bindings(cli):
 
 def test_only_cuda_has_ptx(cli):
     assert "only CUDA" in cli("show kernels.py:plain --stage ptx -t cpu", status=2)
+
+
+def test_the_layout_gives_each_element_a_register_of_its_own(cli):
+    require_module("cuda")
+    (fragment,) = cli("show kernels.py:plain --stage layout --json")["fragments"]
+    places = zip(np.ravel(fragment["threads"]), np.ravel(fragment["registers"]), strict=True)
+    assert sorted(places) == [(thread, register) for thread in range(128) for register in range(8)]
+    assert "c: float32 (32, 32), in 8 registers" in cli("show kernels.py:plain --stage layout")
+    assert "only GPU" in cli("show kernels.py:plain --stage layout -t cpu", status=2)

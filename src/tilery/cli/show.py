@@ -15,6 +15,7 @@ from tilery.targets import Target
 
 class Stage(StrEnum):
     IR = "ir"
+    LAYOUT = "layout"
     LOWERED = "lowered"
     SOURCE = "source"
     HOST = "host"
@@ -34,8 +35,16 @@ def show(reference: str, assignments: Sequence[str], stage: Stage, target: str |
         if target is not None:
             raise UsageError(f"only CUDA targets have {stage.upper()}", hint="use --target cuda")
         chosen = Target("cuda -arch=sm_80")
+    if stage is Stage.LAYOUT and chosen.kind in ("cpu", "interpreter"):
+        if target is not None:
+            raise UsageError("only GPU targets spread a fragment over threads", hint="use --target cuda")
+        chosen = Target("cuda -arch=sm_80")
     kernel = program.compile(chosen)
     match stage:
+        case Stage.LAYOUT:
+            from tilery.cli.layouts import describe_layouts
+
+            text, data["fragments"] = describe_layouts(kernel.artifact)
         case Stage.LOWERED:
             text = "\n".join(definition.body.script() for definition in kernel.definitions)
         case Stage.SOURCE:
