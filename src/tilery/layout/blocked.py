@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import lru_cache
 
 from tilery.layout.threads import Digit, ThreadLayout
 
@@ -14,7 +15,7 @@ def blocked(shape: tuple[int, ...], threads: int, order: Sequence[int], width: i
     """Neighbouring threads hold neighbouring runs of `width` elements. `order` has the fastest axis first."""
     widths = [width if position == 0 else 1 for position in range(len(order))]
     runs = [-(-shape[axis] // run) for axis, run in zip(order, widths, strict=True)]
-    spread = _spread(runs, threads)[1]
+    spread = _spread(tuple(runs), threads, width)[1]
     by_thread = [Digit(n, axis, run) for axis, n, run in zip(order, spread, widths, strict=True)]
     by_register = [
         Digit(-(-extent // n), axis, n * run)
@@ -32,19 +33,21 @@ def thread_counts(extent: int, threads: int) -> list[int]:
     return list(dict.fromkeys(powers + exact + [min(extent, threads)]))
 
 
-def _spread(extents: Sequence[int], threads: int, is_row: bool = True) -> tuple[int, list[int]]:
-    """The registers that it takes, and the threads along each axis."""
+@lru_cache(maxsize=1024)
+def _spread(extents: tuple[int, ...], threads: int, width: int = 0) -> tuple[int, tuple[int, ...]]:
+    """The registers that it takes, and the threads along each axis. With a `width`, the first is the row."""
     if not extents:
-        return 1, []
+        return 1, ()
 
-    def cost(choice: tuple[int, list[int]]) -> tuple[float, int]:
+    def cost(choice: tuple[int, tuple[int, ...]]) -> tuple[float, int]:
         registers, (count, *_) = choice
-        is_narrow = is_row and count < min(extents[0], threads, 8)
-        penalty = (1.3 if count & (count - 1) else 1) * (2 if is_narrow else 1)
-        return registers * penalty, abs(count - _ROW_THREADS) if is_row else -count
+        penalty = 1.3 if count & (count - 1) else 1  # no shuffle reaches them
+        if width and count < min(extents[0], threads, 8):
+            penalty *= 1.1 if count * width >= 16 else 2  # part of a cache line, or even of a sector
+        return registers * penalty, abs(count - _ROW_THREADS) if width else -count
 
     choices = []
     for count in thread_counts(extents[0], threads):
-        registers, rest = _spread(extents[1:], threads // count, False)
-        choices.append((registers * -(-extents[0] // count), [count, *rest]))
+        registers, rest = _spread(extents[1:], threads // count)
+        choices.append((registers * -(-extents[0] // count), (count, *rest)))
     return min(choices, key=cost)

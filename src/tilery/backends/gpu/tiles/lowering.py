@@ -28,7 +28,6 @@ from tilery.ir import (
     Buffer,
     BufferStore,
     Node,
-    Parallel,
     PointerType,
     PrimFunc,
     Region,
@@ -37,10 +36,9 @@ from tilery.ir import (
     Var,
     build,
 )
-from tilery.ir.traversal import map_children, rewrite, substitute, walk
+from tilery.ir.traversal import map_children, substitute
 from tilery.passes.scoped import analyzer_for
 from tilery.passes.simplify import remove_unused
-from tilery.passes.variance import is_per_thread
 
 _placements: ContextVar[list[Placement] | None] = ContextVar("placements", default=None)
 
@@ -52,7 +50,7 @@ def lower_tiles(func: PrimFunc, model: GpuModel, matrix_unit: MatrixUnit | None 
     After:   F = T.alloc_local((4,), T.float32)
              with T.section("copy_A_to_F"): move(F[0], A[tx // 16, tx % 16 * 4], 16)
     """
-    launch = _hoist_tiles(launch_of(func))
+    launch = launch_of(func)
     places = Places(launch, analyzer_for(func), model)
     homes = find_homes(launch.body, places, matrix_unit is not None)
     body = substitute(launch.body, {data: _in_shared_memory(data) for data in homes.shared})
@@ -81,14 +79,6 @@ def collect_placements() -> Iterator[list[Placement]]:
         yield found
     finally:
         _placements.reset(token)
-
-
-def _hoist_tiles(node: Any) -> Any:
-    """A tile that a `Parallel` loop allocates is still one for the block, so it comes before the loop."""
-    if not isinstance(node, Parallel):
-        return map_children(node, _hoist_tiles) if isinstance(node, Stmt) else node
-    tiles = [each for each in walk(node) if isinstance(each, Allocate) and not is_per_thread(each.buffer)]
-    return (*tiles, rewrite(node, lambda each: () if each in tiles else each)) if tiles else node
 
 
 def _in_shared_memory(data: Var) -> Var:
