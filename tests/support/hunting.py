@@ -12,6 +12,7 @@ import warnings
 import zlib
 from collections import Counter
 from contextlib import nullcontext
+from functools import cache
 
 import numpy as np
 from hypothesis import HealthCheck, Phase, given, seed, settings
@@ -27,6 +28,11 @@ KINDS = [Program, Program, Program, FragmentProgram, PipelineProgram]
 SHRINKING_SECONDS = 30
 
 
+@cache
+def below(stop):
+    return st.sampled_from(range(stop))
+
+
 class Choices:
     """The part of `random.Random` that the generators use. Hypothesis shrinks toward earlier choices."""
 
@@ -34,7 +40,7 @@ class Choices:
         self._draw = draw
 
     def randrange(self, stop):
-        return self._draw(st.sampled_from(range(stop)))
+        return self._draw(below(stop))
 
     def randint(self, low, high):
         return low + self.randrange(high - low + 1)

@@ -10,6 +10,7 @@ from __future__ import annotations
 import struct
 from dataclasses import dataclass, field
 from enum import StrEnum
+from operator import attrgetter
 from typing import Any, TypeVar, dataclass_transform
 
 from tilery.dtypes import DType, uint64
@@ -20,7 +21,13 @@ _Class = TypeVar("_Class", bound=type)
 
 @dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(field,))
 def _node(cls: _Class) -> _Class:
-    return dataclass(frozen=True, slots=True, eq=False, repr=False)(cls)  # type: ignore[return-value]
+    made: Any = dataclass(frozen=True, slots=True, eq=False, repr=False)(cls)
+    if len(made.__match_args__) > 1:  # Every traversal asks each node for its fields.
+        get = attrgetter(*made.__match_args__)
+        made.fields = lambda self: get(self)
+    else:
+        made.fields = lambda self: tuple([getattr(self, name) for name in made.__match_args__])
+    return made  # type: ignore[no-any-return]
 
 
 @_node
@@ -30,7 +37,7 @@ class Node:
 
     def fields(self) -> tuple[Any, ...]:
         """The constructor's positional arguments."""
-        return tuple([getattr(self, name) for name in self.__match_args__])  # type: ignore[var-annotated]
+        raise NotImplementedError  # `_node` gives each class its own.
 
     def _key(self) -> tuple[Any, ...]:
         return self.fields()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
+from operator import is_
 from typing import Any, TypeVar
 
 from tilery.ir.nodes import (
@@ -10,6 +11,7 @@ from tilery.ir.nodes import (
     Atomic,
     Bind,
     Buffer,
+    Call,
     Const,
     Expr,
     For,
@@ -31,6 +33,8 @@ _LEAVES = frozenset({Var, Const, Buffer})
 def children(tree: Tree) -> list[Node]:
     if isinstance(tree, tuple):
         return list(tree)
+    if type(tree) is Call:
+        return list(tree.args)
     found: list[Node] = []
     if type(tree) not in _LEAVES:
         for value in tree.fields():
@@ -47,8 +51,10 @@ def walk(tree: Tree) -> Iterator[Node]:
     while pending:
         node = pending.pop()
         yield node
-        if type(node) not in _LEAVES:
-            pending.extend(reversed(children(node)))
+        if type(node) is Call:
+            pending += node.args[::-1]
+        elif type(node) not in _LEAVES:
+            pending += children(node)[::-1]
 
 
 def post_order_visit(tree: Tree, visit: Callable[[Node], object]) -> None:
@@ -63,13 +69,17 @@ def map_children(tree: _Tree, rule: Rule) -> _Tree:
     """Apply `rule` to the direct children. An unchanged tree comes back as the same object."""
     if type(tree) in _LEAVES:
         return tree
+    if type(tree) is Call:  # By far the commonest node.
+        args = tuple(map(rule, tree.args))
+        is_same = all(map(is_, args, tree.args))
+        return tree if is_same else Call(tree.op, args, tree.type, span=tree.span)  # type: ignore[return-value]
     return _map_value(tree, rule) if isinstance(tree, tuple) else _map_fields(tree, rule)  # type: ignore[no-any-return]
 
 
 def _map_fields(node: Any, rule: Rule) -> Any:
     old = node.fields()
     new = [_map_value(value, rule) for value in old]
-    if all(a is b for a, b in zip(old, new, strict=True)):
+    if all(map(is_, old, new)):
         return node
     return type(node)(*new, span=node.span)
 
