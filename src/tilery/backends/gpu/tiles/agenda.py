@@ -42,6 +42,9 @@ _LARGEST_BOUND = 1 << 16
 class Slot(Stmt):
     number: int
 
+    def fields(self) -> tuple[int]:
+        return (self.number,)
+
 
 class Agenda:
     def __init__(self, start: Place, fragments: Fragments) -> None:
