@@ -28,6 +28,7 @@ from tilery.passes.check_instructions import check_instructions
 from tilery.passes.check_tile_bounds import check_tile_bounds
 from tilery.passes.erase_tfloat32 import erase_tfloat32
 from tilery.passes.label_prints import label_prints
+from tilery.passes.localize_fragments import localize_fragments
 from tilery.passes.merge_aliases import merge_aliases
 from tilery.passes.remarks import collect_remarks
 from tilery.passes.runner import VERIFY_PASSES, Pass, run_passes
@@ -36,6 +37,7 @@ from tilery.passes.widen_indices import widen_indices
 SHARED_PIPELINE: list[Pass] = [
     erase_tfloat32,
     label_prints,
+    localize_fragments,
     widen_indices,
     check_tile_bounds,  # Its proofs rely on exact index arithmetic.
 ]
