@@ -8,12 +8,23 @@ import tilery
 from support import programs
 from tilery import Target, TargetError, TileryWarning
 from tilery.drivers import processor
+from tilery.drivers.devices import DeviceInfo, DeviceLimits
 from tilery.targets import cpu, limits
+from tilery.targets import target as target_module
 
 
 @pytest.fixture(autouse=True)
 def _nothing_warned_yet(monkeypatch):
     monkeypatch.setattr(limits, "_warned", set())
+
+
+@pytest.fixture(autouse=True)
+def attached(monkeypatch):
+    """The devices of this machine, by kind: none, until a test adds one."""
+    devices = {}
+    for module in (limits, target_module):
+        monkeypatch.setattr(module, "attached", devices.get)
+    return devices
 
 
 @pytest.mark.parametrize(
@@ -109,6 +120,8 @@ def test_limits_come_from_the_spec_and_then_the_architecture(spec, shared_bytes,
         ("cuda", 49152),
         ("rocm", 65536),
         ("metal", 32768),
+        ("opencl", 16384),
+        ("vulkan", 16384),
         ("webgpu", 16384),
         ({"kind": "x", "gpu": True}, 16384),
     ],
@@ -121,16 +134,31 @@ def test_an_assumed_limit_warns_once_per_kind_and_limit(spec, assumed):
     assert caught[0].filename == __file__
 
 
+@pytest.mark.parametrize("kind", ["cuda", "hip", "metal", "opencl", "vulkan", "webgpu"])
+def test_an_attached_device_comes_after_the_spec_and_before_the_architecture(attached, kind):
+    attached[kind] = DeviceInfo("a GPU", DeviceLimits(1000, 96, 16), "its own")
+    arch = {"cuda": "sm_90a"}.get(kind, "gfx942")
+    with warnings.catch_warnings(action="error"):
+        target = Target({"kind": kind, "arch": arch, "max_threads_per_block": 64})
+        assert (target.max_shared_memory_per_block, target.max_threads_per_block, target.warp_size) == (
+            1000,
+            64,
+            16,
+        )
+    assert (target.arch, Target(kind).arch) == (arch, "its own")
+    assert Target("cuda-sim").max_shared_memory_per_block == 166912
+    assert Target("auto").kind == ("cuda" if kind == "cuda" else "cpu")
+
+
 @pytest.mark.parametrize("kind", ["cpu", "interpreter"])
 def test_only_gpus_have_limits(kind):
     with pytest.raises(TargetError, match="is no GPU"):
         _ = Target(kind).max_shared_memory_per_block
 
 
-@pytest.mark.parametrize("spec", ["cuda", "cuda-sim", "hip", "metal", "opencl", {"kind": "x", "gpu": True}])
-def test_a_kind_with_no_back_end_is_refused_by_name(spec):
-    with pytest.raises(TargetError, match=f"no back end for the {Target(spec).kind} target"):
-        tilery.compile(programs.scale(), target=spec)
+def test_a_kind_with_no_back_end_is_refused_by_name():
+    with pytest.raises(TargetError, match="no back end for the x target"):
+        tilery.compile(programs.scale(), target={"kind": "x", "gpu": True})
 
 
 @pytest.mark.parametrize(

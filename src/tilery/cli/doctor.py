@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib.metadata
 import platform
 import tempfile
@@ -16,11 +17,16 @@ from rich.text import Text
 
 import tilery.language as T
 from tilery import settings
+from tilery.backends.registry import gpu_driver
 from tilery.cli.reporting import Report
+from tilery.drivers import nvrtc, rocm
 from tilery.drivers.c_compiler import find_c_compiler
-from tilery.errors import TileryError
+from tilery.drivers.devices import devices
+from tilery.errors import TargetError, TileryError
 from tilery.kernel import compile
 from tilery.targets import Target
+
+_GPU_KINDS = ("cuda", "cuda-sim", "hip", "metal", "opencl", "vulkan", "webgpu")
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,11 +47,16 @@ def doctor() -> Report:
         "default target": lambda: str(Target()),
         "target cpu": lambda: _try_kernel("cpu"),
         "target interpreter": lambda: _try_kernel("interpreter"),
-        "target cuda": lambda: _try_kernel("cuda"),
+        "NVRTC": _nvrtc,
+        "hipRTC": _hiprtc,
+        **{f"target {kind}": functools.partial(_try_gpu, kind) for kind in _GPU_KINDS},
         "PyTorch": _pytorch,
     }
     findings = [_examine(name, probe) for name, probe in probes.items()]
-    return Report(_as_table(findings), {"findings": [asdict(finding) for finding in findings]})
+    listed = {kind: [asdict(device) for device in devices(kind)] for kind in _GPU_KINDS if kind != "cuda-sim"}
+    return Report(
+        _as_table(findings), {"findings": [asdict(finding) for finding in findings], "devices": listed}
+    )
 
 
 def _examine(name: str, probe: Callable[[], str]) -> Finding:
@@ -89,6 +100,27 @@ def _pytorch() -> str:
         ) from None
 
 
+def _nvrtc() -> str:
+    return nvrtc.identity().removesuffix(".dist-info")
+
+
+def _hiprtc() -> str:
+    if (library := rocm.find_library("hiprtc")) is None:
+        raise TargetError("not found, so the hip target gives only source", hint=rocm.INSTALL_HINT)
+    return str(library.resolve())
+
+
+def _try_gpu(kind: str) -> str:
+    gpu_driver(kind)  # It says why there is no device.
+    described = [
+        f"{device.name}{f' ({device.arch})' if device.arch else ''}: "
+        f"{device.limits.max_threads_per_block} threads and "
+        f"{device.limits.max_shared_memory_per_block >> 10} KiB of shared memory in a block"
+        for device in devices(kind)
+    ]
+    return "\n".join([_try_kernel(kind), *described])
+
+
 def _try_kernel(target: str) -> str:
     vector = T.Tensor((64,), T.float32)
 
@@ -100,7 +132,8 @@ def _try_kernel(target: str) -> str:
     double.__annotations__ = {"X": vector, "Y": vector}
     x = np.arange(64, dtype=np.float32)
     if not np.array_equal(compile(T.prim_func(double), out_idx=[1], target=target)(x), 2 * x):
-        raise TileryError("a test kernel gave a wrong result", hint="set TILERY_CC to another compiler")
+        hint = "set TILERY_CC to another compiler" if target == "cpu" else "update the device's driver"
+        raise TileryError("a test kernel gave a wrong result", hint=hint)
     return "compiled and ran a test kernel"
 
 

@@ -16,6 +16,7 @@ from tilery.errors import KernelError, TargetError
 _SIMULATE = 'to run the same code with no GPU, compile with target="cuda-sim"'
 _UNASKED_SHARED_BYTES = 48 * 1024  # a function must opt in to more
 _PORTABLE_CLUSTER_BLOCKS = 8
+_TENSOR_MAP_BYTES = 128
 # What a kernel's own fault comes back as, from whichever call follows it.
 _FAULTS = {
     "CUDA_ERROR_ASSERT": "assertion",
@@ -220,19 +221,37 @@ class CudaApi:
         swizzle: int,
     ) -> bytes:
         """The 128 bytes that describe an array to TMA. Axes are in NumPy's order, and strides in bytes."""
-        cu = self._cu
-        encoded = self._call(
-            "cuTensorMapEncodeTiled",
-            getattr(cu.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{dtype.upper()}"),
-            len(shape),
-            address,
-            [cu.cuuint64_t(extent) for extent in reversed(shape)],
-            [cu.cuuint64_t(step) for step in reversed(strides[:-1])] or [cu.cuuint64_t(0)],
-            [cu.cuuint32_t(extent) for extent in reversed(box)],
-            [cu.cuuint32_t(1)] * len(shape),
-            cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-            getattr(cu.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{f'{swizzle}B' if swizzle else 'NONE'}"),
-            cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-            cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        cu, rank = self._cu, len(shape)
+        room = ctypes.create_string_buffer(_TENSOR_MAP_BYTES + 64)
+        start = -ctypes.addressof(room) % 64
+        status = self._encode_tiled(
+            ctypes.byref(room, start),
+            int(getattr(cu.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{dtype.upper()}")),
+            rank,
+            ctypes.c_void_p(address),
+            (ctypes.c_uint64 * rank)(*reversed(shape)),
+            (ctypes.c_uint64 * rank)(*reversed(strides[:-1])),
+            (ctypes.c_uint32 * rank)(*reversed(box)),
+            (ctypes.c_uint32 * rank)(*[1] * rank),
+            int(cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE),
+            int(
+                getattr(
+                    cu.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{f'{swizzle}B' if swizzle else 'NONE'}"
+                )
+            ),
+            int(cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B),
+            int(cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
         )
-        return ctypes.string_at(encoded.getPtr(), 128)
+        if status:
+            raise self._failure("cuTensorMapEncodeTiled", cu.CUresult(status))
+        return room.raw[start : start + _TENSOR_MAP_BYTES]
+
+    @functools.cached_property
+    def _encode_tiled(self) -> Any:
+        """The driver wants the map aligned to 64 bytes, which the one that cuda-bindings makes is not."""
+        status, address, _ = self._cu.cuGetProcAddress(b"cuTensorMapEncodeTiled", 12000, 0)
+        if status or not address:
+            raise TargetError(
+                "this NVIDIA driver cannot encode tensor maps", hint="install one for CUDA 12 or later"
+            )
+        return ctypes.CFUNCTYPE(ctypes.c_int)(address)

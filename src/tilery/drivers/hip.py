@@ -160,7 +160,7 @@ class HipApi:
     ) -> None:
         if any(blocks * threads >> 32 for blocks, threads in zip(grid, block, strict=True)):
             raise TargetError(
-                f"a grid of {grid} blocks of {block} threads passes HIP's limit of 2**32 threads along an axis",
+                f"a grid of {grid} blocks of {block} threads passes HIP's 2**32 threads along an axis",
                 hint="give each block more work",
             )
         self._call(

@@ -42,8 +42,9 @@ VECTOR_TYPE_NAMES = {
 
 def bit_typedefs(uint8: str, uint16: str) -> dict[str, str]:
     """The narrow floats, from the names of the integers that hold them."""
+    holders = {8: uint8, 16: uint16}
     return {
-        f"{name}_t": f"typedef {uint8 if DType(name).bits == 8 else uint16} {name}_t; /* its bits: convert it to compute */"
+        f"{name}_t": f"typedef {holders[DType(name).bits]} {name}_t; /* its bits: convert it to compute */"
         for name in _NARROW_FLOATS
     }
 

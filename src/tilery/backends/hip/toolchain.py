@@ -41,7 +41,7 @@ def build_code(library: Path, source: str, arch: str, flags: Sequence[str], edit
         if done.returncode < 0:
             raise TargetError(
                 f"hipRTC ({library}) crashed while compiling for {arch}",
-                hint="it does that for an architecture that it does not know: check -arch, or install a newer ROCm",
+                hint="it may not know that architecture: check -arch, or install a newer ROCm",
             )
         if done.returncode:
             raise rejection("hipRTC", done.stdout, source, edited_file)

@@ -81,6 +81,7 @@ _RESERVED_PATTERN = (
 )
 _SHUFFLES = {"shfl_xor": "_xor", "shfl_up": "_up", "shfl_down": "_down", "shfl_idx": ""}
 _ALL_MEMORY = "metal::mem_flags::mem_threadgroup | metal::mem_flags::mem_device"
+_DEVICE_WIDE = "metal::memory_order_seq_cst, metal::thread_scope_device"
 
 DIALECT = Dialect(
     name="metal",
@@ -93,7 +94,7 @@ DIALECT = Dialect(
         "sync_threads": f"metal::threadgroup_barrier({_ALL_MEMORY})",
         **{op: f"metal::simd_shuffle{way}({{}}, (ushort)({{}}))" for op, way in _SHUFFLES.items()},
     },
-    fence=f"metal::atomic_thread_fence({_ALL_MEMORY}, metal::memory_order_seq_cst, metal::thread_scope_device);",
+    fence=f"metal::atomic_thread_fence({_ALL_MEMORY}, {_DEVICE_WIDE});",
     move_types={1: "uchar", 2: "uchar2", 4: "uchar4", 8: "uint2", 16: "uint4"},
     typedefs=bit_typedefs("uchar", "ushort"),
     address_spaces={

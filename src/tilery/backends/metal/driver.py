@@ -57,7 +57,7 @@ class MetalDriver(Driver):
             threads, most = math.prod(entry.block), function.max_threads_per_threadgroup
             if threads > most:
                 raise TargetError(
-                    f"{entry.symbol} needs {threads} threads in a block, but with the registers that it takes, "
+                    f"{entry.symbol} needs {threads} threads in a block, but with its registers, "
                     f"max_threads_per_block of {self.name} is {most}",
                     hint="pass fewer threads= to T.Kernel, or use smaller fragments",
                 )

@@ -9,7 +9,6 @@ from tilery.backends.gpu.host.signature import parameters
 from tilery.backends.gpu.model import GpuModel
 from tilery.backends.gpu.printer import GpuPrinter
 from tilery.backends.metal.dialect import DIALECT
-from tilery.dtypes import DType
 from tilery.ir import Call, Var
 
 
@@ -26,10 +25,7 @@ class MetalPrinter(GpuPrinter):
         listed = parameters(definition)
         bound = [self.parameter(definition, each, node) for each, node in listed if not isinstance(node, Var)]
         scalars = [node for _, node in listed if isinstance(node, Var)]
-        self._unpacking = [
-            f"const {self.type_name(var.dtype)} {self.declare(var)} = {self._from_word(f'scalars[{at}]', var.dtype)};"
-            for at, var in enumerate(scalars)
-        ]
+        self._unpacking = [self._unpacked(var, f"scalars[{at}]") for at, var in enumerate(scalars)]
         bound += ["constant ulong* scalars"] * bool(scalars)
         return [
             *(f"{text} [[buffer({slot})]]" for slot, text in enumerate(bound)),
@@ -37,10 +33,10 @@ class MetalPrinter(GpuPrinter):
             "uint3 thread_index [[thread_position_in_threadgroup]]",
         ]
 
-    def _from_word(self, word: str, dtype: DType) -> str:
-        return (
-            f"as_type<float>((uint){word})" if dtype == dtypes.float32 else f"({self.type_name(dtype)}){word}"
-        )
+    def _unpacked(self, var: Var, word: str) -> str:
+        kind = self.type_name(var.dtype)
+        value = f"as_type<float>((uint){word})" if var.dtype == dtypes.float32 else f"({kind}){word}"
+        return f"const {kind} {self.declare(var)} = {value};"
 
     def prologue(self) -> list[str]:
         return self._unpacking

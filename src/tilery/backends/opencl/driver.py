@@ -59,7 +59,7 @@ class OpenClDriver(Driver):
     def _check(self, kernel: Any, entry: Entry) -> None:
         if kernel.num_args != len(entry.parameters):
             raise CompileError(
-                f"{entry.symbol} has {kernel.num_args} parameters, but is launched with {len(entry.parameters)}",
+                f"{entry.symbol} has {kernel.num_args} parameters, and not {len(entry.parameters)}",
                 hint="keep the parameters as they were generated",
             )
         most = kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, self._device)

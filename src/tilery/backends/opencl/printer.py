@@ -38,7 +38,9 @@ _TEMPLATES = {
     ),
     ("atomic_cas", uint64): """
         #pragma OPENCL EXTENSION cl_khr_int64_base_atomics : enable
-        static inline $T @self($A$T* cell, $T expected, $T desired) { return atom_cmpxchg(cell, expected, desired); }""",
+        static inline $T @self($A$T* cell, $T expected, $T desired) {
+            return atom_cmpxchg(cell, expected, desired);
+        }""",
     # A plain read beside atomic writes would be a race.
     **{
         ("atomic_load", dtype): "static inline $T @self($A$T* cell) { return @atomic_cas(cell, 0, 0); }"
@@ -48,14 +50,15 @@ _TEMPLATES = {
 
 # Some drivers make macros of the built-in functions, which would rename a kernel.
 _RESERVED = """
-    kernel global local constant private generic pipe uniform complex imaginary quad half vec_step true false
-    read_only write_only read_write abs abs_diff acosh acospi add_sat all any asinh asinpi atan2pi atanh atanpi
-    barrier bitselect cbrt clamp cospi cross ctz degrees distance dot erfc expm1 fdim fma fract frexp hadd hypot
-    ilogb isequal isgreater isgreaterequal isless islessequal islessgreater isnormal isnotequal isordered
-    isunordered ldexp length lgamma lgamma_r logb mad mad24 mad_hi mad_sat max maxmag min minmag mix modf mul24
-    mul_hi nan nextafter normalize pown powr prefetch radians remainder remquo rhadd rootn rotate round select
-    shuffle shuffle2 sign signbit sincos sinpi smoothstep step sub_sat tanpi tgamma upsample kernel_exec
-    read_mem_fence write_mem_fence wait_group_events to_global to_local to_private MAXFLOAT HUGE_VAL HUGE_VALF
+    kernel global local constant private generic pipe uniform complex imaginary quad half vec_step true
+    false read_only write_only read_write abs abs_diff acosh acospi add_sat all any asinh asinpi atan2pi
+    atanh atanpi barrier bitselect cbrt clamp cospi cross ctz degrees distance dot erfc expm1 fdim fma fract
+    frexp hadd hypot ilogb isequal isgreater isgreaterequal isless islessequal islessgreater isnormal
+    isnotequal isordered isunordered ldexp length lgamma lgamma_r logb mad mad24 mad_hi mad_sat max maxmag
+    min minmag mix modf mul24 mul_hi nan nextafter normalize pown powr prefetch radians remainder remquo
+    rhadd rootn rotate round select shuffle shuffle2 sign signbit sincos sinpi smoothstep step sub_sat tanpi
+    tgamma upsample kernel_exec read_mem_fence write_mem_fence wait_group_events to_global to_local
+    to_private MAXFLOAT HUGE_VAL HUGE_VALF
 """
 _RESERVED_PATTERN = (
     r"(u?(char|short|int|long)|float|double|half|bool|quad)(2|3|4|8|16)|v(load|store)a?(\d+|_half\w*)?"
