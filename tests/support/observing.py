@@ -28,26 +28,32 @@ def matmul(block):
     return programs.matmul(T.dynamic("m"), 40, 33, block=block)
 
 
+def _options(kind):
+    return OPTIONS | {"target": "cuda-sim"} if kind == "cuda-sim" else OPTIONS
+
+
 def compiled(kind):
-    if kind == "tiles":
-        return tilery.compile(matmul(16), [2], **OPTIONS)
+    if kind != "notation":
+        return tilery.compile(matmul(16), [2], **_options(kind))
     formats = {"A": "csr", "B": "csr", "C": "csr"}
     return tilery.compile("C(i,j) = A(i,k) * B(k,j)", formats=formats, dtype="float32", **OPTIONS)
 
 
-def tuned():
-    tuner = AutoTuner.from_kernel(matmul, [{"block": 16}]).set_compile_args(out_idx=[2], **OPTIONS)
+def tuned(kind):
+    tuner = AutoTuner.from_kernel(matmul, [{"block": 16}]).set_compile_args(out_idx=[2], **_options(kind))
     with set_autotune_inputs(A, B):
         return tuner.set_profile_args(ref_prog=np.matmul).run(warmup=1, rep=1).kernel
 
 
 def observe(kernel):
     """Each public attribute, what the kernel computes, and how it words wrong calls."""
+    result = kernel(A, B)  # First, since a tuner has run its kernel, and that leaves a report.
     seen = _attributes(kernel) | {"repr": repr(kernel), "type": type(kernel).__name__}
     seen["sources"] = kernel.get_kernel_source(), kernel.get_host_source()
     # Its own business is how it was obtained: its binary may be an export's.
     seen["artifact"] = _plain(dataclasses.replace(kernel.artifact, binary=b"", is_exported=False))
-    result = kernel(A, B)
+    if kernel.resources:
+        seen["ptx"] = kernel.get_ptx()
     seen["result"] = type(result).__name__, getattr(result, "to_dense", lambda: result)().tolist()
     for label, arguments in {"count": (A,), "shape": (A, B[1:]), "rank": (A[0], B)}.items():
         try:

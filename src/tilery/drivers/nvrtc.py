@@ -93,7 +93,9 @@ def compile_source(source: str, file: str, arch: str, options: Sequence[str] = (
             place = re.search(r"^(.+)\((\d+)\): (?:catastrophic )?error", log, re.MULTILINE)
             raise CompileError(
                 f"NVRTC cannot compile {file}:\n{log or status.name}",
-                hint="NVRTC takes device code only; for CUDA's headers, pip install nvidia-cuda-runtime",
+                hint="for CUDA's headers, pip install nvidia-cuda-runtime"
+                if "open source file" in log
+                else "correct the source, which may hold device code only",
                 span=Span(place[1], int(place[2])) if place else None,
             )
         ptx = text(nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX)

@@ -58,22 +58,24 @@ def test_other_targets_have_no_ptx():
         kernel.get_ptx()
 
 
-def test_spills_are_counted():
+@pytest.mark.parametrize("threads", [32, 1024])
+def test_spills_are_counted_and_remarked_on(threads):
     @T.prim_func
-    def hoard(A: T.Tensor((64, 32))):
-        with T.Kernel(1, threads=32):
+    def hoard(A: T.Tensor((80, threads))):
+        with T.Kernel(1, threads=threads):
             tx = T.get_thread_binding()
-            held = T.alloc_local(64, "float32")
-            for i in T.unroll(64):
+            held = T.alloc_local(80, "float32")
+            for i in T.unroll(80):
                 held[i] = A[i, tx]
             T.sync_threads()
-            for i in T.unroll(64):
-                A[i, tx] = held[63 - i]
+            for i in T.unroll(80):
+                A[i, tx] = held[79 - i]
 
     kernel = tilery.compile(hoard, target="cuda -arch=sm_80")
-    assert kernel.resources.spill_bytes == 0 and kernel.resources.registers > 64
-    squeezed = kernel.with_source(kernel.kernel_source.replace("__launch_bounds__(32)", "__maxnreg__(32)"))
-    assert squeezed.resources.spill_bytes > 0
+    if threads == 32:
+        assert kernel.resources.registers > 80 and kernel.resources.spill_bytes == 0 and not kernel.remarks
+    else:  # Then a thread has 64 registers.
+        assert f"spills {kernel.resources.spill_bytes} bytes" in kernel.remarks[0]
 
 
 @pytest.mark.parametrize("name", ["norm", "main", "class", "threadIdx", "CUDART_VERSION", "größe", "A7"])

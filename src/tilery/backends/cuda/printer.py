@@ -20,6 +20,7 @@ from tilery.backends.gpu.shared_memory import ARENA_ALIGNMENT
 from tilery.errors import CompileError
 from tilery.ir import Allocate, Assert, Call, Expr, For, LoopKind, Scope, Stmt, build
 from tilery.ir.ptx import INSTRUCTIONS, Operand
+from tilery.ir.traversal import walk
 
 
 def capability_of(arch: str) -> int:
@@ -34,7 +35,11 @@ class CudaPrinter(GpuPrinter):
 
     def header(self, definition: KernelDefinition, symbol: str) -> str:
         cluster = definition.options.cluster_dim or launch_of(definition.body).cluster
-        attributes = f"__launch_bounds__({math.prod(definition.block_dim)})"
+        # The assembler moves registers between warps only if it knows how many a block starts with.
+        is_alone = any(
+            isinstance(node, Call) and node.op == "set_registers" for node in walk(definition.body)
+        )
+        attributes = f"__launch_bounds__({math.prod(definition.block_dim)}{', 1' * is_alone})"
         if cluster != (1, 1, 1):
             attributes += f" __cluster_dims__{cluster}"
         return f'extern "C" __global__ void {attributes} {symbol}'

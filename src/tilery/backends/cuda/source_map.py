@@ -29,8 +29,9 @@ class SourceMap:
 
     @cached_property
     def _bodies(self) -> dict[str, PrimFunc]:
-        """By the kernel's name. An export has none."""
-        return {each.options.kernel_name: each.body for each in self._artifact.definitions if each.body}
+        """By the kernel's name. An export has none, and no Python lines either."""
+        definitions = () if self._artifact.is_exported else self._artifact.definitions
+        return {each.options.kernel_name: each.body for each in definitions}
 
     @cached_property
     def _spans(self) -> tuple[Span | None, ...]:
@@ -46,6 +47,7 @@ class SourceMap:
         return (self._spans[span.line - 1] if span.line <= len(self._spans) else None) or span
 
     def report(self, report: Report) -> Report:
+        remember_lines(GENERATED_FILE, self._artifact.kernel_source)
         by_line: dict[Span, Counts] = {}
         for span, counts in report.by_line.items():
             by_line.setdefault(self._located(span), Counts()).add(counts)

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from tilery.backends.cfamily.text import string_literal
 from tilery.drivers import nvrtc
 from tilery.errors import CompileError, Span
+from tilery.passes.remarks import remark
 
 # Stands for the generated source in the PTX's lines.
 GENERATED_FILE = "<kernel_source>"
@@ -32,8 +33,16 @@ def build_parts(source: str, file: str, arch: str, flags: Sequence[str]) -> dict
     except CompileError as error:
         span = error.span and Span(renamed(error.span.file), error.span.line)
         raise CompileError(renamed(error.message), hint=error.hint or "", span=span) from None
+    _remark_on(built.log)
     ptx = built.ptx.replace(f'"{path}', f'"{file}')
     return {"ptx": ptx.encode(), "cubin": built.cubin, "log": built.log.encode()}
+
+
+def _remark_on(log: str) -> None:
+    for name, size in re.findall(r"Function properties for (\w+)\n.* ([1-9]\d*) bytes spill stores", log):
+        remark(f"{name} spills {size} bytes of each thread's registers; use smaller tiles or more threads")
+    for note in re.findall(r"Potential Performance Loss: (.*)", log):
+        remark(f"the assembler says: {note}")
 
 
 def _with_helpers_apart(source: str, file: str) -> str:

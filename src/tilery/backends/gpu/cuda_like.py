@@ -28,8 +28,6 @@ FUNCTIONS = {
     ("as_uint32", float32): "__float_as_uint",
     ("as_float32", uint32): "__uint_as_float",
     ("as_float64", uint64): "__longlong_as_double",
-    ("popcount", uint32): "__popc",
-    ("clz", uint32): "__clz",
 }
 
 
@@ -40,6 +38,9 @@ def _wide_atomic(name: str, as_type: str, parameters: str = "value") -> str:
 
 
 TEMPLATES = {
+    # The built-in functions give an int.
+    ("popcount", uint32): function("popcount", uint32, "return __popc(a);"),
+    ("clz", uint32): function("clz", uint32, "return __clz(a);"),
     ("as_uint64", float64): function("as_uint64", float64, "return __double_as_longlong(a);"),
     **{
         (f"atomic_{op}", dtype): _wide_atomic(
