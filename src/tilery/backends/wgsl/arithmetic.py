@@ -26,6 +26,22 @@ def register_of(dtype: DType) -> DType:
     return int32 if dtype.kind == "int" else uint32
 
 
+def expand_remainders(func: PrimFunc) -> PrimFunc:
+    """Vulkan leaves `%` of a negative number undefined, so only `legalize_scalars` may make one by a constant.
+
+    Before:  T.truncmod(a, 3)
+    After:   a - T.truncdiv(a, 3) * 3
+    """
+
+    def expand(node: Node) -> Node:
+        match node:
+            case Call("truncmod", (a, Const(divisor) as b)) if node.dtype.kind == "int" and divisor > 0:
+                return build.call("sub", a, build.call("mul", build.call("truncdiv", a, b), b))
+        return node
+
+    return replace(func, body=rewrite(func.body, expand))
+
+
 def legalize_operators(func: PrimFunc) -> PrimFunc:
     """Leave narrow integers only in conversions to and from their registers, and fold every constant.
 

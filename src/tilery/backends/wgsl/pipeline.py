@@ -8,11 +8,11 @@ from typing import Any
 from tilery import dtypes
 from tilery.backends.gpu import pipeline as shared
 from tilery.backends.gpu.groups import launch_of
-from tilery.backends.gpu.legalize import refuse_vector_types
+from tilery.backends.gpu.legalize import legalize_scalars, refuse_vector_types
 from tilery.backends.gpu.model import GpuModel
 from tilery.backends.gpu.refusals import RefusalError, refuse_dtypes
 from tilery.backends.gpu.reports import record_reports
-from tilery.backends.wgsl.arithmetic import hide_from_fast_math, legalize_operators
+from tilery.backends.wgsl.arithmetic import expand_remainders, hide_from_fast_math, legalize_operators
 from tilery.backends.wgsl.barriers import fence_global_memory, prove_uniformity
 from tilery.backends.wgsl.branches import order_evaluation
 from tilery.backends.wgsl.memory import pack_memory
@@ -37,6 +37,8 @@ def pipeline(launch: PrimFunc, model: GpuModel, pass_configs: Mapping[str, Any])
         record_reports,
         prove_uniformity,
         shared.bound(lower_private_atomics, scopes=(Scope.LOCAL, Scope.VAR)),
+        expand_remainders,
+        legalize_scalars,
         unroll_loops,  # Constant offsets make constant shifts below.
         pack_memory,
         legalize_arithmetic,

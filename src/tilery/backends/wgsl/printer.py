@@ -51,6 +51,7 @@ _PRODUCTS = {"mul": "*", "div": "/"}
 _COMPARISONS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}
 _LOGICAL = {"and": "&&", "or": "||"}
 _BITWISE = {"bit_and": "&", "bit_or": "|", "bit_xor": "^"}
+_DIVISIONS = {"truncdiv": "/", "truncmod": "%"}
 _SHIFTS = {"shl": "<<", "shr": ">>"}
 _PREFIXES = {"neg": "-", "bit_not": "~", "not": "!"}
 _BUILT_INS = {
@@ -281,6 +282,6 @@ class _Printer(CPrinter):
             )
         if op in _SHIFTS and amount is not None and 0 <= amount < 32:
             return Code(f"{self.code(a).within(PREFIX)} {_SHIFTS[op]} {amount}u", _LOOSE)
-        if op == "truncdiv" and amount is not None and amount > 0:
-            return Code(f"{self.code(a).within(PRODUCT)} / {self.expr(b)}", PRODUCT)
+        if op in _DIVISIONS and amount is not None and amount > 0:
+            return Code(f"{self.code(a).within(PRODUCT)} {_DIVISIONS[op]} {self.expr(b)}", PRODUCT)
         return None
