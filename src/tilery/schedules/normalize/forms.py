@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
 
 from tilery.arith import Analyzer
 from tilery.ir import Bind, BufferStore, Call, Const, Expr, Node, Var, build
 from tilery.ir.intrinsics import identity
+from tilery.ir.nodes import _node
 from tilery.ir.traversal import Tree, free_vars, walk
 
 ZERO = build.index(0)
@@ -19,7 +19,7 @@ _COSTLY = frozenset(
 )
 
 
-@dataclass(frozen=True, slots=True, eq=False, repr=False)
+@_node
 class Axis(Node):
     """A loop from 0. Its extent is not negative, and is known before any loop starts."""
 
@@ -34,7 +34,7 @@ class Axis(Node):
 Axes = tuple[Axis, ...]
 
 
-@dataclass(frozen=True, slots=True, eq=False, repr=False)
+@_node
 class Fold(Node):
     """Bind `var` to `term`, combined by `op` in any order over the points of `axes` where `mask` holds."""
 
@@ -53,7 +53,7 @@ class Fold(Node):
         return build.select(self.mask, self.term, self.neutral)
 
 
-@dataclass(frozen=True, slots=True, eq=False, repr=False)
+@_node
 class Stage(Node):
     """One store at each point of `axes` where `guard` holds. Its value may use the result of `fold`."""
 
@@ -63,7 +63,7 @@ class Stage(Node):
     fold: Fold | None = None
 
 
-@dataclass(frozen=True, slots=True, eq=False, repr=False)
+@_node
 class Fused(Node):
     """The work of one kernel. Each point of `axes` is independent: it takes `steps`, then makes `stores`.
 
