@@ -255,3 +255,28 @@ def test_deleting_a_needed_barrier_or_wait_is_a_race(triton, kernel, pattern, ne
         spans = [caught.value.span, *(span for span, _ in caught.value.related)]
         assert caught.value.kind == "race"
         assert [Path(span.file).name for span in spans] == ["triton_kernels.py"] * 2
+
+
+@pytest.mark.parametrize(
+    "kernel, pattern, kind",
+    [
+        (multiply_tiles, r"fence\.proxy\.async[^;]*;", "race"),
+        (multiply_tiles, r"wgmma\.(fence|wait)[^;]*;", "race"),
+        (multiply_tiles, r"cp\.async\.bulk\.(commit|wait)[^;]*;", "race"),
+        (multiply_tiles, r"mbarrier\.try_wait[^;]*;[^;]*;", "race"),
+        (multiply_tiles, r"@%p\d+ mbarrier\.init[^;]*;", "uninitialized"),
+        (multiply_tiles, r"@%p\d+ mbarrier\.arrive[^;]*;", "deadlock"),
+        (multiply_in_roles, r"wgmma\.wait[^;]*;", "race"),
+        (multiply_in_roles, r"(@%p\d+ )?mbarrier\.arrive[^;]*;", "deadlock"),
+        (centre, r"barrier\.cluster\.arrive[^;]*;[^;]*;", "race|out_of_bounds"),
+    ],
+)
+def test_each_deletion_from_a_hopper_kernel_is_found(triton, kernel, pattern, kind):
+    texts = []
+    kernel(triton, edit=lambda ptx: texts.append(ptx) or ptx)
+    cuts = [texts[0][: match.start()] + texts[0][match.end() :] for match in re.finditer(pattern, texts[0])]
+    assert cuts
+    for cut in cuts:
+        with pytest.raises(SimulationError) as caught:
+            kernel(triton, edit=lambda _, cut=cut: cut)
+        assert caught.value.kind in kind.split("|")

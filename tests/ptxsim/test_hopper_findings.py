@@ -82,7 +82,7 @@ CASES = {
         "race", "bulk copy", LOADED.format(512, "LOAD(d, x, 512, 0)", "$"), "WAIT(0, 0)", "SYNC", T,
     ),
     "a parity that passes at once": (
-        "race", "right parity", LOADED.format(512, "LOAD(d, x, 512, 0)", "SYNC WAIT(0, $)"), "0", "1", T,
+        "deadlock", "no wait has seen phase 0 end", LOADED.format(512, "LOAD(d, x, 512, 0)", "SYNC WAIT(0, $)"), "0", "1", T,
     ),
     "a size in elements": (
         "misaligned", "not a multiple of 16", LOADED.format(512, "LOAD(d, x, $, 0)", "WAIT(0, 0)"), "512",
@@ -91,7 +91,8 @@ CASES = {
     "a producer's parity": (
         "deadlock", "thread 0: waiting for phase 0", pipeline(empty="WAIT(2 + i, round ^ $)"), "1", "0", SUMS,
     ),
-    "a consumer's parity": ("race|deadlock", "", pipeline(parity="$"), "round", "0", SUMS),
+    "a parity that never flips": ("deadlock", "32-127: waiting", pipeline(parity="$"), "round", "0", SUMS),
+    "a consumer's parity": ("deadlock", "32-127: waiting", pipeline(parity="round ^ $"), "0", "1", SUMS),
     "too high a count": (
         "deadlock", "32 of its 128 arrivals pending", pipeline(count="$"), "96", "128", SUMS,
     ),

@@ -160,6 +160,8 @@ class Cluster:
         self.blocks: list[Block] = []
         self.landings: dict[object, Callable[[], None]] = {}
         """What completes the copies in flight. That is left until no thread can go on without it."""
+        self.delays: dict[object, tuple[int, Callable[[], None]]] = {}
+        """What lets delayed threads go on, after the landings. The highest number goes first."""
         self.parts: dict[object, Any] = {}
         self.suspicion: SimulationError | None = None
         """A store of an undefined value. The run goes on, in case the cause is a race with a later write."""
@@ -170,7 +172,7 @@ class Cluster:
 
     def dissolve(self) -> None:
         """Break the cycles of references, so that the blocks' memory is freed at once."""
-        for holder in (self.blocks, self.landings, self.parts):
+        for holder in (self.blocks, self.landings, self.delays, self.parts):
             holder.clear()
 
     def part(self, key: object, make: Callable[[], _Part]) -> _Part:

@@ -51,9 +51,11 @@ def _guesses(statements: Sequence[Statement]) -> set[Register]:
 
     def register(statement: Statement, position: int) -> object:
         name = statement.operands[position] if position < len(statement.operands) else None
-        return statement.scope.get(name) if isinstance(name, str) else None
+        return statement.scope.find(name) if isinstance(name, str) else None
 
     found = {register(swap, 2) for swap in statements if "cas" in swap.spelling.split(".")}
+    if not found:
+        return set()
     moves = [
         (register(move, 0), register(move, 1)) for move in statements if move.spelling.startswith("mov.")
     ]
@@ -231,7 +233,7 @@ class Form:
         return slot
 
     def _register(self, type: Type, name: str) -> Slot:
-        register = Register(type) if name == "_" else self.statement.scope.get(name)
+        register = Register(type) if name == "_" else self.statement.scope.find(name)
         if not isinstance(register, Register):
             raise self.refuse(f"{name} is not a declared register, or a value that fits here")
         may_be_wider = self.opcode in ("ld", "ldu", "st", "cvt") and type is not PRED
@@ -247,7 +249,7 @@ class Form:
                 raise self.refuse("a vector stands where a scalar is needed")
             operand = operand[0]
         name, offset = (operand, 0) if isinstance(operand, str) else operand[:2]
-        if isinstance(variable := self.statement.scope.get(name), Variable):
+        if isinstance(variable := self.statement.scope.find(name), Variable):
             return self.constant(self.program.region(variable).base - WINDOWS[variable.space] + offset, type)
         if isinstance(operand, Address):
             raise self.refuse("an address stands where a value is needed")
@@ -274,7 +276,7 @@ class Form:
     def pointer(self, space: str | None) -> Pointer:
         if not isinstance(operand := self.operand(), Address) or operand.coordinates:
             raise self.refuse("an operand must be an address in brackets")
-        named = self.statement.scope.get(operand.base)
+        named = self.statement.scope.find(operand.base)
         type = TYPES[f"u{max(named.type.bits, 32)}"] if isinstance(named, Register) else U64
         if isinstance(named, Variable):
             space = named.space if space in (None, "param") else space

@@ -234,7 +234,9 @@ def _report(instructions: Sequence[Instruction]) -> Report:
     report = Report()
     for instruction in sorted(instructions, key=lambda instruction: instruction.span):
         if instruction.executions:
-            for counts in (report, report.by_line.setdefault(instruction.span, Counts())):
+            if instruction.span not in report.by_line:
+                report.by_line[instruction.span] = Counts()
+            for counts in (report, report.by_line[instruction.span]):
                 counts.instructions[instruction.opcode] += instruction.executions
                 counts.bank_conflicts += instruction.bank_conflicts
                 counts.global_sectors += instruction.global_sectors

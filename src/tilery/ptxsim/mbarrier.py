@@ -125,6 +125,7 @@ class Mbarrier:
         self.is_seen = True
         """Whether any thread has waited for the phase before this one."""
         self.sleepers: list[PhaseWait] = []
+        self.delayed: list[PhaseWait] = []
 
     def invalidate(self) -> None:
         del _table(self.home)[self.address]
@@ -180,10 +181,36 @@ class Mbarrier:
         self.phase, self.pending, self.is_seen = _Phase(self.phase.news), self.expected, False
         self.completed += 1
         self.home.launch.changes += 1
-        sleepers, self.sleepers = self.sleepers, []
-        for sleeper in sleepers:
-            del self.home.waits[sleeper]
-            sleeper.wake(self.home, has_passed=True)
+        sleepers, self.sleepers, self.delayed = self.sleepers, self.delayed, []
+        self._wake(sleepers)
+
+    def _wake(self, waits: list[PhaseWait]) -> None:
+        for wait in waits:
+            del self.home.waits[wait]
+            wait.wake(self.home, has_passed=True)
+
+    def wait(self, wait: PhaseWait, is_over: bool) -> None:
+        """A wait that is over, but tells its threads nothing new, is delayed for as long as others can run.
+
+        A right parity passes however late it comes. A wrong one is then overtaken by the phase, and hangs.
+        """
+        block, threads = self.home, wait.active.threads
+        if (
+            is_over
+            and self.past
+            and not block.ordering.have_passed(threads, self.agent, self.past[-1].ended).all()
+        ):
+            wait.wake(block, has_passed=True)
+            return
+        block.waits[wait], block.asleep[threads] = wait, True
+        (self.delayed if is_over else self.sleepers).append(wait)
+        if is_over:
+            # A producer rightly passes a fresh barrier, which counts its many consumers: it goes first.
+            block.cluster.delays[self] = self.expected, self._end_delay
+
+    def _end_delay(self) -> None:
+        delayed, self.delayed = self.delayed, []
+        self._wake(delayed)
 
     def pass_on(self, threads: Array, acquires: bool) -> None:
         """Let `threads` learn what a wait that has passed proves.
@@ -223,22 +250,18 @@ class Mbarrier:
             parts.append(f"{self.pending_bytes} bytes pending")
         elif self.pending_bytes < 0:
             parts.append(f"received {-self.pending_bytes} bytes more than it expects")
-        return " and ".join(parts)
+        return " and ".join(parts) + f"; no wait has seen phase {self.completed - 1} end" * (not self.is_seen)
 
 
 @dataclass(eq=False)
 class PhaseWait(Wait):
-    """A `try_wait` or `test_wait` that would be false. It gives up only when nothing else can run."""
+    """A `try_wait` or `test_wait` that has not passed. It gives up only when nothing else can run."""
 
     barrier: Mbarrier
     span: Span
     active: Active
     result: Slot
     acquires: bool
-
-    def sleep(self, block: Block) -> None:
-        block.waits[self], block.asleep[self.active.threads] = self, True
-        self.barrier.sleepers.append(self)
 
     def wake(self, block: Block, has_passed: bool) -> None:
         if has_passed:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from bisect import bisect_right
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -30,6 +31,17 @@ def name_byte(block: Block, region: Region, offset: int, span: Span) -> str:
     naming = block.launch.name_shared
     tile = naming(int(offset), span) if naming and region.name == DYNAMIC_SHARED else None
     return f"byte {offset} of {region.name}" + (f" ({tile})" if tile else "")
+
+
+@functools.lru_cache(maxsize=1024)
+def _bank_conflicts(threads: bytes, units: bytes, unit_bytes: int) -> int:
+    """A wide access is served in phases, each of as many lanes as fill the banks once."""
+    lanes, places = BANKS * BANK_BYTES // unit_bytes, np.frombuffer(units, np.int64)
+    keys = np.unique((np.frombuffer(threads, np.int64) // lanes << 32) + places - places.min())
+    phases = keys >> 32
+    loads = np.bincount(phases * lanes + keys % lanes, minlength=(phases[-1] + 1) * lanes)
+    passes = loads.reshape(-1, lanes).max(axis=1)
+    return int(passes.sum() - np.count_nonzero(passes))
 
 
 class Pointer(NamedTuple):
@@ -124,13 +136,11 @@ class Piece(NamedTuple):
             sectors = (self.addresses - self.region.base // SECTOR_BYTES * SECTOR_BYTES) // SECTOR_BYTES
             self.instruction.global_sectors += len(set((sectors * WARP + self.threads // WARP).tolist()))
         elif self.region.space == "shared" and not (self.engine and self.engine.has_own_proxy):
-            # A wide access is served in phases, each of as many lanes as fill the banks once.
+            # Only the pattern matters, and most loops repeat theirs.
             unit = max(self.places.shape[1], BANK_BYTES)
-            lanes = BANKS * BANK_BYTES // unit
-            keys = np.unique((self.threads // lanes << 32) + (self.addresses - WINDOWS["shared"]) // unit)
-            loads = np.bincount((keys >> 32) * lanes + keys % lanes, minlength=self.block.width)
-            passes = loads.reshape(-1, lanes).max(axis=1)
-            self.instruction.bank_conflicts += int(passes.sum() - np.count_nonzero(passes))
+            units = self.addresses // unit
+            pattern = self.threads.astype(np.int64).tobytes(), (units - units[0]).tobytes()
+            self.instruction.bank_conflicts += _bank_conflicts(*pattern, unit)
 
     def _race_error(self, access: Access, race: Race) -> SimulationError:
         earlier, i = race.earlier, race.earlier_index

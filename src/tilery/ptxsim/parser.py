@@ -58,8 +58,15 @@ class Variable:
     initial: list[str]
 
 
-Scope: TypeAlias = ChainMap[str, Register | Variable | int | tuple[str, ...]]
-"""What each name stands for. A label stands for the index of its statement, or for a list of labels."""
+class Scope(ChainMap[str, Register | Variable | int | tuple[str, ...]]):
+    """What each name stands for. A label stands for the index of its statement, or for a list of labels."""
+
+    def find(self, name: str) -> Register | Variable | int | tuple[str, ...] | None:
+        """As `get`, which searches twice and raises at each miss."""
+        for names in self.maps:
+            if name in names:
+                return names[name]
+        return None
 
 
 @dataclass
@@ -113,7 +120,7 @@ class _Parser:
         self.token, self.line = next(self.tokens)
         self.architecture = ""
         self.files: dict[int, str] = {}
-        self.globals: Scope = ChainMap()
+        self.globals = Scope()
         self.functions: dict[str, _Tokens] = {}
         self.callers: list[str] = []
         self.location: tuple[int, int] | None = None
@@ -205,7 +212,7 @@ class _Parser:
             elif self.accept(".func"):
                 with self.replay(tokens := self.skip_definition()):
                     if tokens[-1][0] == "}":
-                        self.parameters(ChainMap())
+                        self.parameters(Scope())
                         self.functions[self.word()] = tokens
             elif self.token in _SPACES:
                 self.variable(self.globals)

@@ -81,7 +81,10 @@ class Race(NamedTuple):
 
 def _distinct(numbers: Array) -> list[int]:
     low, high = int(numbers.min()), int(numbers.max())
-    return [number for number in ([low] if low == high else np.unique(numbers).tolist()) if number]
+    if low == high:
+        return [low] if low else []
+    flat = numbers.ravel()
+    return sorted({int(flat[0]), *flat[1:][flat[1:] != flat[:-1]].tolist()} - {0})
 
 
 def _equal_pairs(a: Array, b: Array) -> tuple[Array, ...]:

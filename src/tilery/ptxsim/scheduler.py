@@ -224,6 +224,8 @@ class ClusterScheduler:
                 has_run = True
             elif landings := self.cluster.landings:
                 landings.pop(next(iter(landings)))()
+            elif delays := self.cluster.delays:
+                delays.pop(max(delays, key=lambda key: delays[key][0]))[1]()
             elif not self._time_out():
                 break
         return has_run

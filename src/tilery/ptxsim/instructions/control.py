@@ -183,7 +183,7 @@ def _barrier(form: Form) -> Step:
 def _branch(form: Form) -> None:
     form.take("uni")
     label = form.vector(1)[0]
-    if not isinstance(target := form.statement.scope.get(label), int):
+    if not isinstance(target := form.statement.scope.find(label), int):
         raise form.refuse(f"there is no label {label}")
     form.instruction.target = target
 
@@ -192,8 +192,8 @@ def _indexed_branch(form: Form) -> Step:
     form.need("idx")
     form.take("uni")
     index, scope = form.source(U32), form.statement.scope
-    labels = scope.get(form.vector(1)[0])
-    if not isinstance(labels, tuple) or not all(isinstance(scope.get(label), int) for label in labels):
+    labels = scope.find(form.vector(1)[0])
+    if not isinstance(labels, tuple) or not all(isinstance(scope.find(label), int) for label in labels):
         raise form.refuse("it needs a list of labels")
     form.instruction.table = index, np.array([scope[label] for label in labels])
 

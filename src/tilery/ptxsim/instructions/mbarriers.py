@@ -131,11 +131,11 @@ def _wait(form: Form, may_suspend: bool) -> Step:
         for barrier, threads in operand.find(block, active.threads):
             users = np.zeros(block.width, bool)
             users[threads] = True
-            is_over = parities != barrier.completed % 2
-            if (passing := block.activate(users & is_over)).warps:
-                PhaseWait(barrier, span, passing, result, acquires).wake(block, has_passed=True)
-            if (waiting := block.activate(users & ~is_over)).warps:
-                PhaseWait(barrier, span, waiting, result, acquires).sleep(block)
+            for parity in set(parities[threads].tolist()):
+                wait = PhaseWait(
+                    barrier, span, block.activate(users & (parities == parity)), result, acquires
+                )
+                barrier.wait(wait, is_over=parity != barrier.completed % 2)
 
     return step
 

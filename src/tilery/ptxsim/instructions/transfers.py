@@ -85,7 +85,7 @@ def _load(form: Form) -> Step:
     names = form.vector(count)
     results = [form.destination(type, name) for name in names]
     # A compare-and-swap loop starts from a plain read, even in CUDA's headers: a stale guess costs a turn.
-    if scope is None and all(form.statement.scope.get(name) in form.program.guesses for name in names):
+    if scope is None and all(form.statement.scope.find(name) in form.program.guesses for name in names):
         scope = "gpu"
     pointer, size_bytes = form.pointer(space), count * type.bits // 8
 
