@@ -36,12 +36,13 @@ int cuGetProcAddress_v2(const char *name, void **function, int version, long fla
 # By C type: p is a pointer or a handle, z a size_t, u an unsigned, i an int, and s a string.
 _TYPES = {"p": c_uint64, "z": c_size_t, "u": c_uint, "i": c_int, "s": c_char_p}
 _SIGNATURES = """
-    cuInit:u cuGetErrorString:ip cuDeviceGetCount:p cuDeviceGet:pi cuDeviceGetName:pii cuDeviceGetAttribute:pii
-    cuDevicePrimaryCtxRetain:pi cuCtxGetCurrent:p cuCtxGetDevice:p cuCtxPushCurrent:p cuCtxPopCurrent:p
-    cuPointerGetAttribute:pip cuMemAllocAsync:pzp cuMemFreeAsync:pp cuMemsetD8Async:pizp cuMemcpyHtoDAsync:ppzp
-    cuMemcpyDtoHAsync:ppzp cuStreamSynchronize:p cuStreamWaitEvent:ppu cuEventCreate:pu cuEventRecord:pp
-    cuEventSynchronize:p cuEventElapsedTime:ppp cuEventDestroy:p cuModuleLoadData:pp cuModuleGetFunction:pps
-    cuFuncGetAttribute:pip cuFuncSetAttribute:pii cuLaunchKernel:puuuuuuuppp cuLaunchKernelEx:pppp
+    cuInit:u cuGetErrorString:ip cuDeviceGetCount:p cuDeviceGet:pi cuDeviceGetName:pii
+    cuDeviceGetAttribute:pii cuDevicePrimaryCtxRetain:pi cuCtxGetCurrent:p cuCtxGetDevice:p
+    cuCtxPushCurrent:p cuCtxPopCurrent:p cuPointerGetAttribute:pip cuMemAllocAsync:pzp cuMemFreeAsync:pp
+    cuMemsetD8Async:pizp cuMemcpyHtoDAsync:ppzp cuMemcpyDtoHAsync:ppzp cuStreamSynchronize:p
+    cuStreamWaitEvent:ppu cuEventCreate:pu cuEventRecord:pp cuEventSynchronize:p cuEventElapsedTime:ppp
+    cuEventDestroy:p cuModuleLoadData:pp cuModuleGetFunction:pps cuFuncGetAttribute:pip
+    cuFuncSetAttribute:pii cuLaunchKernel:puuuuuuuppp cuLaunchKernelEx:pppp
     cuTensorMapEncodeTiled:piupppppiiii
 """
 _NEEDS_NO_CONTEXT = re.compile(r"cu(Init|GetError|Device|CtxGetCurrent|CtxPush|Pointer)")

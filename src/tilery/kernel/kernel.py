@@ -20,7 +20,7 @@ from tilery.kernel.arguments import Aliases, ArgumentChecker
 from tilery.targets import Target
 
 if TYPE_CHECKING:
-    from tilery.backends.cuda.inspection import Resources
+    from tilery.backends.gpu.host.resources import Resources
     from tilery.profiler import Profiler, TensorSupplyType
 
 
@@ -259,10 +259,12 @@ class Kernel:
 
     @property
     def resources(self) -> Resources | None:
-        """Registers, spills and shared memory. None on any other target."""
-        from tilery.backends.cuda.inspection import resources_of
+        """Registers, spills and shared memory. None on a target other than CUDA and HIP."""
+        from tilery.backends.gpu.host.backend import GpuBackend
+        from tilery.backends.gpu.host.program import Program
 
-        return resources_of(self.artifact)
+        backend = backend_for(self.artifact.options)
+        return backend.resources(Program.of(self.artifact)) if isinstance(backend, GpuBackend) else None
 
     def show_ptx(self) -> None:
         print(self.get_ptx())

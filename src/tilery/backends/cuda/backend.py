@@ -10,6 +10,8 @@ from tilery.backends import Sources
 from tilery.backends.gpu.host.backend import GpuBackend
 from tilery.backends.gpu.host.driver import Driver
 from tilery.backends.gpu.host.executable import GpuExecutable
+from tilery.backends.gpu.host.program import Program
+from tilery.backends.gpu.host.resources import Resources
 from tilery.backends.gpu.host.views import Place
 from tilery.backends.gpu.model import GpuModel
 from tilery.drivers import nvrtc
@@ -75,6 +77,11 @@ class CudaBackend(GpuBackend):
             *(extra.split() if isinstance(extra, str) else extra),
             *self.options.compile_flags,
         ]
+
+    def resources(self, program: Program) -> Resources:
+        from tilery.backends.cuda.inspection import resources_of
+
+        return resources_of(program)
 
     def driver(self, place: Place | None) -> Driver:
         if self.target.kind == "cuda-sim":

@@ -3,26 +3,12 @@
 from __future__ import annotations
 
 import re
-from dataclasses import asdict, dataclass
 
 from tilery.abi import Artifact
 from tilery.backends.gpu.host.program import Program
+from tilery.backends.gpu.host.resources import Resources
 from tilery.drivers.nvrtc import disassemble
 from tilery.errors import TargetError
-
-
-@dataclass(frozen=True, slots=True)
-class Resources:
-    """Of several launches, the most that any one takes."""
-
-    registers: int  # of a thread
-    spill_bytes: int  # what a thread stores to make room in its registers
-    shared_bytes: int  # of a block
-    stack_bytes: int  # of a thread: its spills, and the arrays that it indexes by run-time values
-
-    def __getitem__(self, name: str) -> int:
-        return int(asdict(self)[name])
-
 
 _KINDS = ("cuda", "cuda-sim")
 
@@ -45,10 +31,7 @@ def sass_of(artifact: Artifact) -> str:
     return disassemble(_program(artifact, "SASS").parts["cubin"])
 
 
-def resources_of(artifact: Artifact) -> Resources | None:
-    if artifact.options.target.kind not in _KINDS:
-        return None
-    program = Program.of(artifact)
+def resources_of(program: Program) -> Resources:
     log = program.parts["log"].decode()
 
     def most(pattern: str) -> int:

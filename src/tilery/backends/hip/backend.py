@@ -10,6 +10,7 @@ from tilery.abi import KernelDefinition
 from tilery.backends import Sources
 from tilery.backends.gpu.host.diagnostics import missing_entry
 from tilery.backends.gpu.host.program import Program
+from tilery.backends.gpu.host.resources import Resources
 from tilery.backends.gpu.host.streams import StreamDriver
 from tilery.backends.gpu.host.views import Place
 from tilery.backends.gpu.portable import PortableBackend
@@ -54,6 +55,18 @@ class HipBackend(PortableBackend):
             if not has_kernel(code, symbol):
                 raise missing_entry(symbol, sources.edited_file)
         return {"code": code, "arch": self.arch.encode()}
+
+    def resources(self, program: Program) -> Resources | None:
+        from tilery.backends.hip.toolchain import largest
+
+        if (code := program.parts.get("code")) is None:
+            return None
+        return Resources(
+            registers=largest(code, ".vgpr_count"),
+            spill_bytes=4 * largest(code, ".vgpr_spill_count"),
+            shared_bytes=max((entry.shared_bytes for entry in program.entries), default=0),
+            stack_bytes=largest(code, ".private_segment_fixed_size"),
+        )
 
     def driver(self, place: Place | None) -> HipDriver:
         api = hip.api()

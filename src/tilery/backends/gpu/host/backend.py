@@ -12,6 +12,7 @@ from tilery.backends.cfamily.text import identifier
 from tilery.backends.gpu.host.driver import Driver
 from tilery.backends.gpu.host.executable import GpuExecutable
 from tilery.backends.gpu.host.program import Entry, Program
+from tilery.backends.gpu.host.resources import Resources
 from tilery.backends.gpu.host.signature import parameters
 from tilery.backends.gpu.host.views import Place
 from tilery.backends.gpu.model import GpuModel
@@ -59,6 +60,10 @@ class GpuBackend:
         return shared_bytes(definition.body)
 
     def notes(self, definition: KernelDefinition) -> Any:
+        return None
+
+    def resources(self, program: Program) -> Resources | None:
+        """None where only the driver's compiler knows."""
         return None
 
     # The protocol of back ends
