@@ -101,7 +101,7 @@ class Lanes:
     def _guarded(self, branch: If, condition: Expr, body: Body, known: Analyzer) -> Body | None:
         if not memory_written(body).isdisjoint(memory_read(condition)):
             return None
-        found = _for_all(conjuncts(condition), self.var, self.width, known)
+        found = for_all_lanes(conjuncts(condition), self.var, self.width, known)
         if found is None:
             return self._through_parts((branch,), known)
         whole, is_exact = found
@@ -146,7 +146,7 @@ class Lanes:
             unproved_bounds(run.buffer, run.at(each, known), known) if scope is Scope.GLOBAL else []
             for run, scope in zip((target, source), scopes, strict=True)
         ]
-        found = _for_all(bounds[0] + bounds[1], lane, elements, known)
+        found = for_all_lanes(bounds[0] + bounds[1], lane, elements, known)
         if found is None or (bounds[1] and scopes[0] is not Scope.LOCAL and not is_async):
             return None
         inside, is_exact = found
@@ -243,7 +243,9 @@ def widen_vectorized_loops(func: PrimFunc, vector_bytes: int, aligned: Collectio
     return Widener().run(func) if any(map(is_marked, walk(func))) else func
 
 
-def _for_all(conditions: Sequence[Expr], lane: Var, width: int, known: Analyzer) -> tuple[Expr, bool] | None:
+def for_all_lanes(
+    conditions: Sequence[Expr], lane: Var, width: int, known: Analyzer
+) -> tuple[Expr, bool] | None:
     """When `conditions` hold in every lane, and whether otherwise they hold in none."""
     whole, is_exact = [], True
     for condition in conditions:
