@@ -8,14 +8,16 @@ from functools import lru_cache
 from tilery.layout.threads import Digit, ThreadLayout
 
 # Threads side by side on one row. That many coalesce fully, and no more can be reached by shuffles.
-_ROW_THREADS = 32
+ROW_THREADS = 32
 
 
-def blocked(shape: tuple[int, ...], threads: int, order: Sequence[int], width: int = 1) -> ThreadLayout:
+def blocked(
+    shape: tuple[int, ...], threads: int, order: Sequence[int], width: int = 1, row_threads: int = ROW_THREADS
+) -> ThreadLayout:
     """Neighbouring threads hold neighbouring runs of `width` elements. `order` has the fastest axis first."""
     widths = [width if position == 0 else 1 for position in range(len(order))]
     runs = [-(-shape[axis] // run) for axis, run in zip(order, widths, strict=True)]
-    spread = _spread(tuple(runs), threads, width)[1]
+    spread = _spread(tuple(runs), threads, width, row_threads)[1]
     by_thread = [Digit(n, axis, run) for axis, n, run in zip(order, spread, widths, strict=True)]
     by_register = [
         Digit(-(-extent // n), axis, n * run)
@@ -34,7 +36,9 @@ def thread_counts(extent: int, threads: int) -> list[int]:
 
 
 @lru_cache(maxsize=1024)
-def _spread(extents: tuple[int, ...], threads: int, width: int = 0) -> tuple[int, tuple[int, ...]]:
+def _spread(
+    extents: tuple[int, ...], threads: int, width: int = 0, row_threads: int = 0
+) -> tuple[int, tuple[int, ...]]:
     """The registers that it takes, and the threads along each axis. With a `width`, the first is the row."""
     if not extents:
         return 1, ()
@@ -44,7 +48,7 @@ def _spread(extents: tuple[int, ...], threads: int, width: int = 0) -> tuple[int
         penalty = 1.3 if count & (count - 1) else 1  # no shuffle reaches them
         if width and count < min(extents[0], threads, 8):
             penalty *= 1.1 if count * width >= 16 else 2  # part of a cache line, or even of a sector
-        return registers * penalty, abs(count - _ROW_THREADS) if width else -count
+        return registers * penalty, abs(count - row_threads) if width else -count
 
     choices = []
     for count in thread_counts(extents[0], threads):

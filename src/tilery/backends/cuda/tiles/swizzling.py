@@ -155,7 +155,7 @@ def _candidates(tile: Buffer, widest_bytes: int) -> Iterator[Swizzle]:
     joins_rows = row_bytes < LINE_BYTES and size_bytes(tile) % LINE_BYTES == 0
     for width in (row_bytes, *[LINE_BYTES] * joins_rows):
         span = math.gcd(width, LINE_BYTES)
-        for rows, granule in product((1, 2, 4), (16, 32, 8, 4)):
+        for rows, granule in product((1, 2, 4, 8), (16, 32, 8, 4)):
             if widest_bytes <= granule < span:
                 yield Swizzle(width, span, granule, rows * LINE_BYTES // span)
 

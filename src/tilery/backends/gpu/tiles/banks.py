@@ -17,7 +17,10 @@ _BANKS, _BANK_BYTES = 32, 4
 def padded_shape(
     shape: tuple[int, ...], dtype: DType, layouts: Sequence[ThreadLayout | None], site: Site
 ) -> tuple[int, ...]:
-    """The shape, with the least padding, in which accesses in `layouts` take the fewest turns."""
+    """The least padding with which no access in `layouts` conflicts.
+
+    If there is none, the tile stays as it is, which leaves a target free to swizzle it.
+    """
     if math.prod(shape[:-1]) == 1 or shape[-1] == 1:
         return shape
     most = max(site.model.vector_bytes // dtype.bytes, 1)
@@ -26,10 +29,10 @@ def padded_shape(
     shortest = -(-shape[-1] // unit) * unit
     pitches = range(shortest, shortest + _BANKS * _BANK_BYTES // dtype.bytes // 2 + 1, unit)
 
-    def turns(pitch: int) -> int:
-        return sum(_turns(layout, run, (*shape[:-1], pitch), dtype, site) for layout, run in runs.items())
-
-    return (*shape[:-1], min(pitches, key=turns))
+    for pitch in pitches:
+        if all(_turns(layout, run, (*shape[:-1], pitch), dtype, site) == 1 for layout, run in runs.items()):
+            return (*shape[:-1], pitch)
+    return shape
 
 
 def _run(layout: ThreadLayout) -> int:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from tilery.backends.gpu.tiles.runs import preferred_order
+from tilery.backends.gpu.tiles.runs import natural_layout, preferred_order, scattered_bytes
 from tilery.backends.gpu.tiles.uses import Use, fit, pulled, pushed
 from tilery.backends.gpu.tiles.work import Fold, Fragments, Loop, Work
 from tilery.ir import Buffer, Reduce, Scope, build
@@ -19,6 +19,8 @@ from tilery.layout.threads import Digit, ThreadLayout
 
 # A fragment may take this many registers for the sake of one loop, whatever its fair share.
 _AFFORDABLE_REGISTERS = 64
+# A byte of global memory in a mostly wasted sector, against one that passes through shared memory.
+_SCATTER_COST = 4
 
 
 def infer_layouts(works: Sequence[Work], fragments: Fragments) -> None:
@@ -106,22 +108,20 @@ class _Inference:
                 loop.shape, (Digit(threads, 0, 1),), (Digit(-(-loop.size // threads), 0, threads),)
             )
         order, width = preferred_order(loop, self._fragments.aligned)
+
+        def cost(layout: ThreadLayout) -> int:
+            moved = misfits(loop, layout, self._fragments)
+            moved_bytes = sum(math.prod(self._layouts[each].shape) * each.dtype.bytes for each in moved)
+            return moved_bytes + (_SCATTER_COST * scattered_bytes(loop, layout, order[0]) if order else 0)
+
         candidates = []
         for use in sorted(self._known(loop), key=lambda use: (not use.tells_iteration, not use.writes)):
             layout = pulled(use, self._layouts[use.fragment], (order[0] if order else 0, width))
             if layout and (use.tells_iteration or self._is_efficient(loop, layout, order[0])):
-                if not misfits(loop, layout, self._fragments):
+                if not cost(layout):
                     return layout
                 candidates.append(layout)
-        candidates.append(blocked(loop.shape, threads, order, width))
-
-        def moved_bytes(layout: ThreadLayout) -> int:
-            return sum(
-                math.prod(self._layouts[fragment].shape) * fragment.dtype.bytes
-                for fragment in misfits(loop, layout, self._fragments)
-            )
-
-        return min(candidates, key=moved_bytes)
+        return min([*candidates, natural_layout(loop, order, width)], key=cost)
 
     def _is_efficient(self, loop: Loop, layout: ThreadLayout, row_axis: int) -> bool:
         """Whether a layout that only a broadcast operand asks for keeps the threads busy and coalesced."""

@@ -9,7 +9,7 @@ from typing import Any
 
 from tilery.arith import Analyzer
 from tilery.backends.gpu.tiles.code import MOST_UNROLLED, ceil_divide, only_if, unravel, unrolled
-from tilery.backends.gpu.tiles.runs import preferred_order, widest
+from tilery.backends.gpu.tiles.runs import natural_layout, preferred_order, transposes, widest
 from tilery.backends.gpu.tiles.uses import fit
 from tilery.backends.gpu.tiles.vectors import Lanes
 from tilery.backends.gpu.tiles.work import Fragments, Loop, Team
@@ -152,6 +152,8 @@ def _in_turn(loop: Loop, fragments: Fragments, known: Analyzer) -> Body:
     order, width = list(reversed(range(len(loop.vars)))), 1
     if not loop.is_pinned:
         order, width = preferred_order(loop, fragments.aligned)
+    if width > 1 and loop.size and not loop.team and transposes(loop, order[0]):
+        return _by_layout(replace(loop, layout=natural_layout(loop, order, width)), fragments, known)
     extents = [build.call("max", build.cast(loop.extents[axis], int64), 0) for axis in reversed(order)]
     runs = [known.simplify(each) for each in (*extents[:-1], ceil_divide(extents[-1], width))]
     steps = known.simplify(ceil_divide(reduce(lambda a, b: build.call("mul", a, b), runs), size))

@@ -22,10 +22,13 @@ from tilery.ir import (
 )
 from tilery.ir.effects import accesses
 from tilery.ir.traversal import free_vars
+from tilery.layout.blocked import ROW_THREADS, blocked
+from tilery.layout.threads import ThreadLayout, finest, strides_of
 
 MEMORY = (Scope.GLOBAL, Scope.SHARED)
 # A term with wider bounds comes from the arguments or from data, and its alignment is tested at run time.
 _UNKNOWN = 1 << 30
+_HALF_SECTOR_BYTES = 16
 
 
 class Alignment(NamedTuple):
@@ -131,3 +134,44 @@ def preferred_order(loop: Loop, aligned: Collection[Var]) -> tuple[list[int], in
         ):
             width //= 2
     return order, width
+
+
+def transposes(loop: Loop, axis: int) -> bool:
+    """Whether, as `axis` advances, `loop` goes down the columns of a tile."""
+    var, others = loop.vars[axis], set(loop.vars) - {loop.vars[axis]}
+    return any(
+        buffer.scope in (Scope.SHARED, Scope.FRAGMENT)
+        and var in free_vars(indices[:-1])
+        and not others.isdisjoint(free_vars(indices[-1]))
+        for _, buffer, indices, _, _ in accesses(loop.body)
+        if indices
+    )
+
+
+def natural_layout(loop: Loop, order: Sequence[int], width: int) -> ThreadLayout:
+    """The layout that suits the memory accesses of `loop`."""
+    assert loop.shape is not None
+    # Runs put threads `width` rows apart in a transposed tile. A warp then needs as many columns of it to
+    # reach all banks.
+    row_threads = max(ROW_THREADS // width, 8) if width > 1 and transposes(loop, order[0]) else ROW_THREADS
+    return blocked(loop.shape, loop.place.site.group.count, order, width, row_threads)
+
+
+def scattered_bytes(loop: Loop, layout: ThreadLayout, axis: int) -> int:
+    """The global memory, contiguous along `axis`, of which a warp in `layout` would take only crumbs."""
+    if loop.size < 4 * loop.place.site.group.count:
+        return 0
+    digits = finest(layout.threads)
+    in_warp = [digit for digit, stride in zip(digits, strides_of(digits), strict=True) if stride < 32]
+    run = next((digit.size for digit in layout.registers if (digit.axis, digit.step) == (axis, 1)), 1)
+    for digit in sorted(in_warp, key=lambda digit: digit.step):
+        run *= digit.size if (digit.axis, digit.step) == (axis, run) else 1
+    var = loop.vars[axis]
+    return sum(
+        loop.size * buffer.dtype.bytes
+        for _, buffer, indices, _, _ in accesses(loop.body)
+        if buffer.scope is Scope.GLOBAL
+        and indices
+        and run < min(layout.shape[axis], _HALF_SECTOR_BYTES // buffer.dtype.bytes)
+        and index_forms(indices[-1:], loop.known)[0].terms.get(var) == 1
+    )
