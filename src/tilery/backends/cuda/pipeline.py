@@ -10,11 +10,13 @@ from tilery.backends.cuda.pairs import pair_conversions
 from tilery.backends.cuda.printer import capability_of
 from tilery.backends.cuda.tiles.addresses import hoist_addresses
 from tilery.backends.cuda.tiles.fences import commit_products, fence_proxies, pin_accumulators
+from tilery.backends.cuda.tiles.panels import copy_by_panels
 from tilery.backends.cuda.tiles.pipelining import pipeline_copies
 from tilery.backends.cuda.tiles.swizzle import undescribable_memory
 from tilery.backends.cuda.tiles.swizzling import swizzle_tiles
 from tilery.backends.cuda.tiles.tensor_cores import TensorCores
 from tilery.backends.gpu import pipeline as shared
+from tilery.backends.gpu.groups import launch_of
 from tilery.backends.gpu.legalize import legalize_scalars, refuse_vector_types, wrap_data_arithmetic
 from tilery.backends.gpu.model import GpuModel
 from tilery.backends.gpu.reports import record_prints
@@ -30,14 +32,18 @@ def pipeline(launch: PrimFunc, model: GpuModel, arch: str, pass_configs: Mapping
         has_stmatrix=generation >= 90,
         undescribable=undescribable_memory(launch),
     )
-    staging = [shared.bound(pipeline_copies, model=model)] * (generation >= 80)
+    # Stages need barriers that the program does not have.
+    has_barriers = not launch_of(launch).thread_level and not pass_configs.get(
+        "tl.disable_thread_storage_sync"
+    )
+    staging = [shared.bound(pipeline_copies, model=model)] * (generation >= 80 and has_barriers)
     return [
         shared.bound(refuse_vector_types, model=model),
         *shared.pipeline(
             launch,
             model,
             pass_configs,
-            tile_passes=[*staging, commit_products],
+            tile_passes=[*staging, *[copy_by_panels] * tensor_cores.has_wgmma, commit_products],
             matrix_unit=tensor_cores if generation >= 80 else None,
             thread_passes=[swizzle_tiles, pin_accumulators],
             ordered_passes=[fence_proxies, wrap_data_arithmetic],

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from tilery.backends.cuda.tiles.code import WARP_SIZE
+from tilery.backends.cuda.tiles.gathers import Gather
 from tilery.backends.cuda.tiles.tile_flow import Obstacle, check_private, size_bytes
 from tilery.backends.gpu.groups import Group, launch_of, selected, whole_block, with_launch
 from tilery.ir import (
@@ -18,19 +19,21 @@ from tilery.ir import (
     Buffer,
     Continue,
     Copy,
-    Expr,
+    DeclBuffer,
     For,
     Gemm,
     If,
     LoopKind,
     Node,
+    Parallel,
     PrimFunc,
+    Region,
     Scope,
     Stmt,
     While,
     build,
 )
-from tilery.ir.effects import accesses, memory_read, memory_written
+from tilery.ir.effects import accesses, memory_read, memory_written, own_accesses
 from tilery.ir.intrinsics import has_effect
 from tilery.ir.traversal import Tree, defined_vars, free_vars, map_children, walk
 from tilery.passes.remarks import remark
@@ -48,14 +51,12 @@ class Lookahead:
 
     loop: For
     group: Group  # the threads that run the loop
-    stages: int  # as many as were asked for, can be used and fit; at least 2
+    stages: int  # as many as were asked for, can be used and fit; it may be 1
     tiles: tuple[Buffer, ...]  # as allocated; neither half uses what they held before, nor does what follows
-    copies: tuple[Copy, ...]
+    copies: tuple[Copy | Parallel, ...]  # a loop is a `Gather`
     producer: Body
     consumer: Body
-    speculates: (
-        bool  # whether `producer` may, harmlessly, copy for a step that the loop skips or never reaches
-    )
+    speculates: bool  # whether `producer` may copy for a step that the loop skips or never reaches
 
 
 def rewrite_pipelined(
@@ -87,7 +88,8 @@ def rewrite_pipelined(
         try:
             found = _Analysis(func, variance, node).run(group, max_shared_bytes)
         except Obstacle as obstacle:
-            remark(f"this T.Pipelined loop runs serially: {obstacle}", node.span)
+            if node.stages > 1:
+                remark(f"this T.Pipelined loop runs serially: {obstacle}", node.span)
             return node
         return (found and rule(found)) or node
 
@@ -96,16 +98,24 @@ def rewrite_pipelined(
 
 
 def _is_pipelined(node: Node) -> bool:
-    return isinstance(node, For) and node.kind is LoopKind.PIPELINED and node.stages > 1
+    return isinstance(node, For) and node.kind is LoopKind.PIPELINED and node.stages > 0
 
 
-def _fetches(tree: Tree) -> list[Copy]:
+class _Fetch(NamedTuple):
+    node: Copy | Parallel
+    source: Buffer
+    dst: Region
+
+
+def _fetches(tree: Tree) -> list[_Fetch]:
+    found = []
+    for node in walk(tree):
+        if isinstance(node, Copy) and node.atomic is None:
+            found.append(_Fetch(node, node.src.buffer, node.dst))
+        elif isinstance(node, Parallel) and (gather := Gather.of(node)):
+            found.append(_Fetch(node, gather.source.buffer, gather.dst))
     return [
-        node
-        for node in walk(tree)
-        if isinstance(node, Copy)
-        and (node.src.buffer.scope, node.dst.buffer.scope) == (Scope.GLOBAL, Scope.SHARED)
-        and node.atomic is None
+        each for each in found if (each.source.scope, each.dst.buffer.scope) == (Scope.GLOBAL, Scope.SHARED)
     ]
 
 
@@ -120,9 +130,8 @@ class _Analysis:
         self._allocated = {
             node.buffer.data: node.buffer for node in walk(self._launch) if isinstance(node, Allocate)
         }
-        self._written = memory_written(loop.body)
         # What only running the loop's earlier iterations, or one's own thread, can tell.
-        self._late = set(self._written)
+        self._late = memory_written(loop.body)
         for node in walk(loop.body):
             if isinstance(node, Bind):
                 is_late = has_effect(node.value) or not self._is_early(node.value)
@@ -136,39 +145,35 @@ class _Analysis:
         loop = self._loop
         start, stop = build.as_int(loop.start), build.as_int(loop.stop)
         stages = loop.stages if start is None or stop is None else min(loop.stages, stop - start)
-        if stages < 2:
-            return None
-        if not _fetches(loop.body):
+        fetches = _fetches(loop.body)
+        if not fetches:
             raise Obstacle("it has no T.copy from a global tensor to a shared tile")
         if group is None or (not group.is_whole_warps(WARP_SIZE) and group != whole_block(self._launch)):
             raise Obstacle("which threads run its steps depends on the thread")
         if any(map(_synchronises_by_hand, walk(loop.body))):
             raise Obstacle("it has asynchronous operations or barriers of its own")
         tiles = []
-        for data in dict.fromkeys(copy.dst.buffer.data for copy in _fetches(loop.body)):
-            copies = [copy for copy in _fetches(loop.body) if copy.dst.buffer.data is data]
+        for data in dict.fromkeys(copy.dst.buffer.data for copy in fetches):
+            copies = [copy for copy in fetches if copy.dst.buffer.data is data]
             try:
                 self._check(copies)
                 tiles.append(self._allocated[data])
             except Obstacle as obstacle:
-                remark(
-                    f"the copy into {copies[0].dst.buffer.name} is not pipelined: {obstacle}", copies[0].span
-                )
+                if stages > 1:
+                    name, span = copies[0].dst.buffer.name, copies[0].node.span
+                    remark(f"the copy into {name} is not pipelined: {obstacle}", span)
         if not tiles:
             return None
         stages = self._fitting(stages, tiles, max_shared_bytes)
         staged = {tile.data for tile in tiles}
-        copies = [copy for copy in _fetches(loop.body) if copy.dst.buffer.data in staged]
-        producer = self._producer(copies)
-        consumer = _without(loop.body, copies)
-        return Lookahead(
-            loop, group, stages, tuple(tiles), tuple(copies), producer, consumer, self._speculates
-        )
+        nodes = tuple(copy.node for copy in fetches if copy.dst.buffer.data in staged)
+        producer, consumer = self._producer(nodes), _without(loop.body, nodes)
+        return Lookahead(loop, group, stages, tuple(tiles), nodes, producer, consumer, self._speculates)
 
     def _is_early(self, tree: Tree) -> bool:
         return self._late.isdisjoint(free_vars(tree)) and not self._variance.varies(tree)
 
-    def _check(self, copies: list[Copy]) -> None:
+    def _check(self, copies: list[_Fetch]) -> None:
         """Of all the copies into one tile."""
         loop, tile = self._loop, copies[0].dst.buffer
         if tile.data not in self._allocated:
@@ -178,14 +183,15 @@ class _Analysis:
             each.buffer.data for each in accesses(loop) if each.writes and each.buffer.scope is Scope.GLOBAL
         }
         for copy in copies:
-            source = copy.src.buffer
+            source = copy.source
             if source.dtype != copy.dst.buffer.dtype:
                 raise Obstacle(f"it converts {source.dtype} to {copy.dst.buffer.dtype}")
             if source.data in writes or (writes and not self._arrays >= writes | {source.data}):
                 raise Obstacle(f"the loop writes {source.name}")
-            if not self._is_early((copy.src, *copy.dst.starts, *copy.dst.extents)):
+            inputs = [var for var in free_vars(copy.node) if var is not tile.data]
+            if tile.data in memory_read(copy.node) or not self._is_early(tuple(inputs)):
                 raise Obstacle("its place depends on the thread, or on what the loop computes")
-        producer = self._producer(copies)
+        producer = self._producer([copy.node for copy in copies])
         waits = any(isinstance(node, Atomic | While) or has_effect(node) for node in walk(loop.body))
         for access in accesses(producer):
             if access.reads and access.buffer.scope is Scope.GLOBAL:
@@ -193,9 +199,11 @@ class _Analysis:
                     raise Obstacle(f"the kernel writes {access.buffer.name}, which may not be ready earlier")
             elif access.reads and access.indices and self._speculates:
                 raise Obstacle(f"it reads {access.buffer.name}, in steps that the loop may never take")
-        check_private(self._allocated[tile.data], copies, loop, self._launch)
+        check_private(
+            self._allocated[tile.data], {each.node: each.dst for each in copies}, loop, self._launch
+        )
 
-    def _producer(self, copies: Collection[Copy]) -> Body:
+    def _producer(self, copies: Collection[Stmt]) -> Body:
         def sliced(body: Body) -> Body:
             kept: Body = ()
             for node in reversed(body):
@@ -203,20 +211,20 @@ class _Analysis:
             return kept
 
         def before(node: Stmt, rest: Body) -> Body:
-            if isinstance(node, Copy) and node in copies:
+            if node in copies:
                 return (node, *rest)
             if isinstance(node, Bind):
                 return (node, *rest) if node.var in free_vars(rest) else rest
-            holds_copy = any(copy in copies for copy in _fetches(node))
+            if isinstance(node, DeclBuffer):
+                return (node, *rest) if any(each.buffer == node.buffer for each in accesses(rest)) else rest
+            holds_copy = any(copy.node in copies for copy in _fetches(node))
             if isinstance(node, If) and self._is_early(node.condition) and (rest or holds_copy):
                 sides = [sliced(node.then_body), sliced(node.else_body)]
                 jumps = [_ends_in_jump(node.then_body), _ends_in_jump(node.else_body)]
                 self._speculates |= len(escaping_jumps(node)) > sum(jumps)
                 if any(jumps):
-                    sides, rest = (
-                        [side + (() if jump else rest) for side, jump in zip(sides, jumps, strict=True)],
-                        (),
-                    )
+                    sides = [side if jump else side + rest for side, jump in zip(sides, jumps, strict=True)]
+                    rest = ()
                 return (If(node.condition, sides[0], sides[1], span=node.span), *rest) if any(sides) else rest
             if not holds_copy:
                 self._speculates |= bool(rest and escaping_jumps(node))
@@ -233,28 +241,20 @@ class _Analysis:
         nodes = list(walk(self._launch.body))
         first = next(place for place, node in enumerate(nodes) if node is self._loop)
         last = first + sum(1 for _ in walk(self._loop))
-        earlier = memory_written(
-            tuple(node for node in nodes[:last] if isinstance(node, Stmt) and _is_leaf(node))
+        earlier, later = (
+            {access.buffer.data for node in part for access in own_accesses(node)}
+            for part in (nodes[:last], nodes[first:])
         )
-        later = memory_read(
-            tuple(node for node in nodes[first:] if not isinstance(node, Expr) and _is_leaf(node))
-        )
-        others = [self._allocated[data] for data in earlier & later if data in self._allocated]
+        live = (tile for data, tile in self._allocated.items() if data in earlier & later)
         room = max_shared_bytes - sum(
-            size_bytes(tile) for tile in others if tile.scope is Scope.SHARED and tile not in tiles
+            size_bytes(tile) for tile in live if tile.scope is Scope.SHARED and tile not in tiles
         )
-        fitting = min(stages, math.floor(room / max(sum(map(size_bytes, tiles)), 1)))
-        if fitting < 2:
-            raise Obstacle("shared memory has no room for a second stage")
+        fitting = max(min(stages, room // max(sum(map(size_bytes, tiles)), 1)), 1)
         if fitting < stages:
             remark(
                 f"shared memory has room for only {fitting} of this loop's {stages} stages", self._loop.span
             )
         return fitting
-
-
-def _is_leaf(node: Node) -> bool:
-    return not isinstance(node, If | For | While)
 
 
 def _synchronises_by_hand(node: Node) -> bool:
@@ -265,9 +265,9 @@ def _synchronises_by_hand(node: Node) -> bool:
     return has_effect(node) and not getattr(node, "op", "").startswith(("sync_threads", "sync_warp", "shfl_"))
 
 
-def _without(body: Body, copies: Collection[Copy]) -> Body:
+def _without(body: Body, copies: Collection[Stmt]) -> Body:
     def visit(node: Node) -> Node | Body:
-        if isinstance(node, Copy) and node in copies:
+        if node in copies:
             return ()
         return map_children(node, visit) if isinstance(node, If | For) else node
 

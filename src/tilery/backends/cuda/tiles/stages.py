@@ -7,6 +7,7 @@ from typing import Any
 
 from tilery.backends.cuda.tiles.lookahead import Lookahead
 from tilery.ir import (
+    AddressOf,
     Allocate,
     Atomic,
     Body,
@@ -54,7 +55,7 @@ class StagedTiles:
                     return Region(
                         buffers[buffer], (stage, *starts), (build.index(1), *extents), span=node.span
                     )
-                case BufferLoad() | BufferStore() | Atomic() if node.buffer in buffers:
+                case BufferLoad() | BufferStore() | Atomic() | AddressOf() if node.buffer in buffers:
                     return replace(node, buffer=buffers[node.buffer], indices=(stage, *node.indices))
                 case Reduce() | Scan() if node.src.buffer in staged:
                     return replace(node, axis=node.axis + 1)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -23,6 +23,7 @@ from tilery.ir import (
     For,
     If,
     Launch,
+    Region,
     Stmt,
     Var,
     While,
@@ -44,8 +45,11 @@ def size_bytes(tile: Buffer) -> int:
     return math.prod(build.static_ints(tile.shape)) * tile.dtype.bytes
 
 
-def check_private(tile: Buffer, copies: Collection[Copy], loop: For, launch: Launch) -> None:
-    """Raise `Obstacle` unless each iteration could have its own `tile`, which `copies` fill beforehand."""
+def check_private(tile: Buffer, copies: Mapping[Stmt, Region], loop: For, launch: Launch) -> None:
+    """Raise `Obstacle` unless each iteration could have its own `tile`, which `copies` fill beforehand.
+
+    Each of them is given with the region that it fills.
+    """
     uses = [access for access in accesses(launch) if access.buffer.data is tile.data]
     if any(isinstance(use.node, Copy) and not use.node.is_plain for use in uses):
         raise Obstacle("an asynchronous copy uses the tile too")
@@ -53,7 +57,7 @@ def check_private(tile: Buffer, copies: Collection[Copy], loop: For, launch: Lau
         size_bytes(use.buffer) != size_bytes(tile) for use in uses
     ):
         raise Obstacle("the tile is also reached by its address, or through a view that does not match it")
-    in_loop = [access for access in accesses(loop) if access.writes and access.node in copies]
+    in_loop = [node for node in walk(loop) if node in copies]
     iteration = _Iteration(tile, copies)
     iteration.follow(loop.body, iteration.start(), {})
     # Bytes that nothing ever writes are undefined in any case.
@@ -70,7 +74,7 @@ class _State(NamedTuple):
 
 
 class _Iteration:
-    def __init__(self, tile: Buffer, copies: Collection[Copy]) -> None:
+    def __init__(self, tile: Buffer, copies: Mapping[Stmt, Region]) -> None:
         self._tile, self._copies = tile, copies
         self.copied: Bytes = np.zeros(size_bytes(tile), bool)
         self.filled_at_uses: list[Bytes] = []
@@ -84,22 +88,24 @@ class _Iteration:
         return state
 
     def _step(self, node: Stmt, state: _State, counters: Counters) -> _State:
-        uses = [access.node for access in accesses(node) if access.buffer.data is self._tile.data]
         if isinstance(node, Break | Continue):
-            return self.start()._replace(filled=np.ones_like(self.copied))
+            return state._replace(filled=np.ones_like(self.copied))  # No use follows on this way.
         if isinstance(node, If):
             if self._tile.data in memory_read(node.condition):
                 state = self._use(state)
             a, b = (self.follow(side, state, counters) for side in (node.then_body, node.else_body))
             return _State(a.filled & b.filled, a.touched | b.touched, a.is_used or b.is_used)
-        if not any(use in self._copies for use in uses):
-            return self._use(state) if uses else state
+        if not any(inner in self._copies for inner in walk(node)):
+            return (
+                self._use(state)
+                if any(use.buffer.data is self._tile.data for use in accesses(node))
+                else state
+            )
         if isinstance(node, For):
             for value in range(_constant(node.start, counters), _constant(node.stop, counters)):
                 state = self.follow(node.body, state, {**counters, node.var: np.asarray(value, np.int64)})
             return state
-        assert isinstance(node, Copy)
-        written = self._bytes_of(node, counters)
+        written = self._bytes_of(self._copies[node], counters)
         if state.is_used or (state.touched & written).any():
             raise Obstacle("each step uses the tile before it, too")
         self.copied |= written
@@ -109,9 +115,9 @@ class _Iteration:
         self.filled_at_uses.append(state.filled)
         return state._replace(is_used=True)
 
-    def _bytes_of(self, copy: Copy, counters: Counters) -> Bytes:
-        view, box = copy.dst.buffer, []
-        for start, extent in zip(copy.dst.starts, copy.dst.extents, strict=True):
+    def _bytes_of(self, region: Region, counters: Counters) -> Bytes:
+        view, box = region.buffer, []
+        for start, extent in zip(region.starts, region.extents, strict=True):
             first = _constant(start, counters)
             box.append(slice(first, first + max(_constant(extent, counters), 0)))
         written = np.zeros_like(self.copied)
