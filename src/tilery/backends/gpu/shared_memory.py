@@ -18,24 +18,29 @@ from tilery.ir import (
     Body,
     Buffer,
     Call,
+    Const,
     DeclBuffer,
+    Evaluate,
     For,
     If,
     Launch,
     Node,
     PrimFunc,
     Scope,
+    Section,
     Var,
     While,
     build,
 )
 from tilery.ir.traversal import rewrite, substitute, walk
 from tilery.ir.verifier import static_bytes
+from tilery.passes.simplify import escaping_jumps
 
 _LEAST_ALIGNMENT = 16
 # The longest period of a swizzle. The arena itself starts at a multiple of it.
 ARENA_ALIGNMENT = 1024
 _FOR_EVER = 1 << 60
+_COMMITS = {"async_commit": "async_wait", "wgmma_commit": "gemm_wait"}
 
 
 @dataclass(eq=False, slots=True)
@@ -77,6 +82,7 @@ class _Lives:
         self._now = 0
         self._loops: list[set[_Tile]] = []  # what each open loop carries from one iteration to the next
         self._in_flight: dict[str, set[_Tile]] = {}  # by the wait that completes the access
+        self._uncommitted: set[str] = set()
         self._waits: dict[str, int] = {}
         self._body(launch.body, None)
         for wait, tiles in self._in_flight.items():
@@ -85,6 +91,8 @@ class _Lives:
                 tile.use(tile.first_use, waited if waited >= tile.first_use else _FOR_EVER)
 
     def _body(self, body: Body, role: int | None) -> None:
+        earlier = {wait: set(tiles) for wait, tiles in self._in_flight.items()}
+        runs_to_its_end = not escaping_jumps(body)
         for node in body:
             self._now += 1
             match node:
@@ -108,6 +116,19 @@ class _Lives:
                     pass
                 case _:  # A `Section` is one moment, since no barrier can go inside it.
                     self._use(node, role)
+                    if runs_to_its_end:
+                        self._retire(node, earlier)
+
+    def _retire(self, node: Node, earlier: dict[str, set[_Tile]]) -> None:
+        """A wait for all groups ends what its own body has begun and committed."""
+        for part in node.body if isinstance(node, Section) else (node,):
+            match part:
+                case Evaluate(Call("async_wait" | "gemm_wait" as wait, (Const(0),))) if (
+                    wait not in self._uncommitted
+                ):
+                    for tile in self._in_flight.get(wait, set()) - earlier.get(wait, set()):
+                        tile.use(tile.first_use, self._now)
+                        self._in_flight[wait].remove(tile)
 
     def _use(self, node: Node, role: int | None) -> None:
         for part in walk(node):
@@ -126,10 +147,12 @@ class _Lives:
     def _call(self, call: Call) -> None:
         if call.op.endswith("_wait"):
             self._waits[call.op] = self._now
+        self._uncommitted.discard(_COMMITS.get(call.op, ""))
         wait = completed_by(call)
         if call.op in ("map_shared_rank", "reinterpret") or call.op.startswith("mbarrier"):
             self._pin(call)
         elif wait:
+            self._uncommitted.add(wait)
             self._in_flight.setdefault(wait, set()).update(self._tiles_in(call))
 
     def _pin(self, node: Node) -> None:
