@@ -82,7 +82,8 @@ CASES = {
         "race", "bulk copy", LOADED.format(512, "LOAD(d, x, 512, 0)", "$"), "WAIT(0, 0)", "SYNC", T,
     ),
     "a parity that passes at once": (
-        "deadlock", "no wait has seen phase 0 end", LOADED.format(512, "LOAD(d, x, 512, 0)", "SYNC WAIT(0, $)"), "0", "1", T,
+        "deadlock", "no wait has seen phase 0 end", LOADED.format(512, "LOAD(d, x, 512, 0)", "SYNC WAIT(0, $)"),
+        "0", "1", T,
     ),
     "a size in elements": (
         "misaligned", "not a multiple of 16", LOADED.format(512, "LOAD(d, x, $, 0)", "WAIT(0, 0)"), "512",
@@ -260,3 +261,39 @@ def test_a_fault_is_found_and_its_repair_passes(cuda, name):
         run(wrong)
     assert caught.value.kind in kinds.split("|")
     assert caught.value.span.file == "/k.cu"
+
+
+def test_counts_states_and_dropped_arrivals(cuda):
+    body = r"""
+        unsigned long long state;
+        INIT(0, 5)
+        PTX("mbarrier.arrive.noComplete.shared.b64 %0, [%1], 2;" : "=l"(state) : "r"(S(bar)))
+        PTX("mbarrier.pending_count.b64 %0, %1;" : "=r"(y[0]) : "l"(state))
+        #define TEST(i) PTX("{ .reg .pred p; mbarrier.test_wait.b64 p, [%1], %2; selp.b32 %0, 1, 0, p; }" \
+            : "=r"(y[i]) : "l"(bar), "l"(state))
+        PTX("mbarrier.expect_tx.shared.b64 [%0], 7;" :: "r"(S(bar)))
+        PTX("mbarrier.arrive_drop.shared.b64 _, [%0], 3;" :: "r"(S(bar)))
+        TEST(1)
+        PTX("mbarrier.complete_tx.shared.b64 [%0], 7;" :: "r"(S(bar)))
+        TEST(2)
+        PTX("mbarrier.arrive.noComplete.shared.b64 %0, [%1], 1;" : "=l"(state) : "r"(S(bar)))
+        PTX("mbarrier.pending_count.b64 %0, %1;" : "=r"(y[3]) : "l"(state))
+    """
+    y = np.full(4, -1, np.int32)
+    cuda("int *y", PRELUDE + body, y, block=1, arch="sm_90")
+    assert y.tolist() == [5, 0, 1, 2]
+
+
+def test_blocks_add_into_one_another_asynchronously(cuda):
+    body = r"""
+        INIT(0, 1) s[t] = t; d[t] = 0; PROXY CLUSTER
+        if (!t) EXPECT(0, 1024)
+        if (!t) PTX("cp.reduce.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes.add.s32"
+            " [%0], [%1], 512, [%2];" :: "r"(S(at(d, 1 - b))), "r"(S(s)), "r"(S(at(bar, 1 - b))))
+        PTX("red.async.relaxed.cluster.shared::cluster.mbarrier::complete_tx::bytes.add.s32 [%0], %1, [%2];"
+            :: "r"(S(at(d + t % 2, 1 - b))), "r"(b), "r"(S(at(bar, 1 - b))))
+        WAIT(0, 0) y[t] = d[t]; CLUSTER
+    """
+    y = np.zeros((2, 128), np.int32)
+    cuda("int *y", PRELUDE + body, y, grid=2, block=128, cluster=2, arch="sm_90")
+    np.testing.assert_array_equal(y, [T + 64 * (T < 2), T])

@@ -271,3 +271,12 @@ def test_carries_pass_between_words(cuda):
         "mad.lo.cc.u32 low, %1, %2, %3; madc.hi.u32 %0, %1, %2, 0": lambda x, y, z: x * y + z >> 32,
     }
     check_integers(cuda, "uint32", {wrapper.replace("@", text): answer for text, answer in table.items()})
+
+
+def test_an_atomic_on_a_vector(cuda):
+    x, olds = np.zeros(4, np.float32), np.zeros((64, 4), np.float32)
+    body = """asm("atom.global.add.v4.f32 {%0, %1, %2, %3}, [%4], {%5, %6, %5, %6};"
+        : "=f"(y[4 * t]), "=f"(y[4 * t + 1]), "=f"(y[4 * t + 2]), "=f"(y[4 * t + 3])
+        : "l"(x), "f"(1.f), "f"(2.f));"""
+    cuda("float *x, float *y", body, x, olds, arch="sm_90")
+    np.testing.assert_array_equal(np.vstack([np.sort(olds, axis=0), x]), np.outer(range(65), [1, 2, 1, 2]))

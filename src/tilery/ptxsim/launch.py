@@ -149,10 +149,8 @@ def _bind(program: Program, entry: Entry, args: Sequence[Any], names: Sequence[s
     arrays = {i: array for i, array in enumerate(unwrapped) if isinstance(array, np.ndarray)}
     pointers = _map_arrays(program.memory, arrays, names)
     for i, (parameter, argument) in enumerate(zip(entry.parameters, args, strict=True)):
-        if isinstance(argument, TensorMap):
-            value = argument.encode(pointers[i])
-        else:
-            value = np.uint64(pointers.get(i, 0)) if i in pointers or argument is None else argument
+        value = np.uint64(pointers.get(i, 0)) if i in pointers or argument is None else argument
+        value = argument.encode(pointers[i]) if isinstance(argument, TensorMap) else value
         data = np.frombuffer(_as_bytes(i, parameter, value), np.uint8)
         program.variables[parameter] = program.memory.allocate(parameter.name, "param", len(data), data)
 

@@ -140,7 +140,7 @@ def directed_sum(a: Array, b: Array, rounding: str) -> Array:
     """`a + b` in float64, rounded down, up or towards zero."""
     total, error = _two_sum(a, b)
     error = np.where(np.isinf(total) & np.isfinite(a) & np.isfinite(b), -total, error)
-    way = {"rm": -1.0, "rp": 1.0, "rz": -np.sign(total)}[rounding]
+    way = -np.sign(total) if rounding == "rz" else np.full_like(total, -1 if rounding == "rm" else 1)
     nearest = (
         -(-a - b) if rounding == "rm" else total
     )  # Rounding down, an exact zero from two signs is negative.

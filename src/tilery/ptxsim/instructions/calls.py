@@ -91,7 +91,7 @@ def _call(form: Form) -> Step:
         counts = []
         calls = zip(active.threads, load(block, active, first), load(block, active, second), strict=True)
         for thread, template, arguments in calls:
-            reader = _Reader(block, instruction, thread, arguments)
+            reader = _Reader(block, instruction, int(thread), arguments)
             text = reader.text(template)
             sys.stdout.write(_CONVERSION.sub(reader.convert, text))
             counts.append(sum(match[5] != "%" for match in _CONVERSION.finditer(text)))

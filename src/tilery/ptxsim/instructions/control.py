@@ -200,7 +200,9 @@ def _indexed_branch(form: Form) -> Step:
     def check(block: Block, active: Active) -> None:
         block.require_defined(index, active.threads, "branches on")
         if (beyond := active.mask & (block.get(index) >= len(labels))).any():
-            message = f"{block.name_thread(beyond.argmax())} branches beyond a list of {len(labels)} labels"
+            message = (
+                f"{block.name_thread(int(beyond.argmax()))} branches beyond a list of {len(labels)} labels"
+            )
             raise SimulationError(message, kind="out_of_bounds")
 
     form.instruction.may_block = True

@@ -154,7 +154,8 @@ def _replace_field(form: Form) -> Step:
         form.need(modifier)
     name, type = form.need(*(LAYOUT.names or ())[:-1]), form.type(["b32", "b64"])
     pointer, instruction = form.pointer(form.space("global", "shared")), form.instruction
-    field, offset = LAYOUT[name], (LAYOUT.fields or {})[name][1]
+    assert LAYOUT.fields
+    field, offset = LAYOUT.fields[name][:2]
     if field.shape:
         if not 0 <= (axis := form.immediate()) < field.shape[0]:
             raise form.refuse(f"there is no axis {axis}")

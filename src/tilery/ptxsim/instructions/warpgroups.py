@@ -160,9 +160,8 @@ def _multiply(form: Form) -> Step:
             values[:, warpgroup.threads], bits = multiply(warpgroup)
             if bits is not None:
                 undefined[:, warpgroup.threads] = bits
-        for slot, value, bits, is_spoilt in zip(
-            d, values, undefined, undefined.any(axis=1).tolist(), strict=True
-        ):
+        is_spoilt = undefined.any()
+        for slot, value, bits in zip(d, values, undefined, strict=True):
             block.put(slot, value, active, Undefined(bits, instruction.span) if is_spoilt else None)
 
     return step
