@@ -94,7 +94,13 @@ class GpuExecutable:
         driver = activity.driver = self.find_driver(place)
         given = dict(zip(self.plan.inputs, inputs, strict=True))
         tensors = {at: array for at, array in given.items() if isinstance(self.plan.params[at], Buffer)}
-        stays = isinstance(next(iter(tensors.values()), None), DeviceView)
+        # A host array that nothing touches may stand in for None.
+        homes = (
+            isinstance(array, DeviceView)
+            for at, array in tensors.items()
+            if isinstance(array, DeviceView) or at not in self.plan.untouched
+        )
+        stays = next(homes, False)
         streams = {each.place.stream() for each in tensors.values() if isinstance(each, DeviceView)}
         with driver, _after(streams, driver):
             self.reports = []
