@@ -26,3 +26,5 @@ class Signature:
     stated_index_dtypes: tuple[str, ...] = ()
     refills: bool = False  # whether it takes an assembled result, and computes only the values
     remarks: tuple[str, ...] = ()  # on its transposes
+    # The extents that an all-dense variant was scheduled for, by index, with None for any.
+    short_extents: tuple[int | None, ...] = ()

@@ -196,6 +196,14 @@ class Analyzer:
             case Select(_, if_true, if_false):
                 arms = self.bounds(if_true), self.bounds(if_false)
                 found = min(arm[0] for arm in arms), max(arm[1] for arm in arms)
+            case Call("min", operands) if self._facts and all(map(self.is_exact, operands)):
+                # What is left of an axis, `min(n - bx * 64, 64)`, is not negative only by a fact about bx.
+                ends = [self.bounds(each) for each in operands]
+                found = self._derived_ranges[term] = min(end[0] for end in ends), min(end[1] for end in ends)
+                if found[0] < 0 <= found[1] and all(
+                    self.is_nonnegative(self.linear(each)) for each in operands
+                ):
+                    found = 0, found[1]
             case Call(op, (a, b)) if a.dtype == term.dtype:
                 found = _binary_bounds(op, self.bounds(a), self.bounds(b)) or limits
         return found if _contains(limits, found) else limits

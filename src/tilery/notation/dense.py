@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
@@ -31,9 +32,19 @@ from tilery.notation.terms import (
 
 Point = dict[str, Scalar]
 
+LONGEST_SHORT_EXTENT = 16
+LEAST_WORK_FOR_A_VARIANT = 1 << 18
+
 
 def is_dense(signature: Signature) -> bool:
     return all(tensor_of(each).format.is_dense for each in (*signature.operands, signature.result))
+
+
+def short_extents(extents: Sequence[int]) -> tuple[int | None, ...]:
+    """Those worth a variant of their own, since they change the best schedule of much work."""
+    if min(extents, default=0) > LONGEST_SHORT_EXTENT or math.prod(extents) < LEAST_WORK_FOR_A_VARIANT:
+        return ()
+    return tuple(extent if extent <= LONGEST_SHORT_EXTENT else None for extent in extents)
 
 
 def loop_nest(signature: Signature) -> ir.PrimFunc:
@@ -41,7 +52,12 @@ def loop_nest(signature: Signature) -> ir.PrimFunc:
     assignment = parse(signature.text)
     value = value_of(assignment, signature.operands)
     result = Read(tensor_of(signature.result), assignment.result.indices)
-    sizes = {index: Scalar(build.var(f"{index}_size")) for index in indices_of(assignment)}
+    extents = {index: build.var(f"{index}_size") for index in indices_of(assignment)}
+    known = dict(zip(extents, signature.short_extents, strict=False))
+    sizes = {
+        index: Scalar(var if known.get(index) is None else build.index(known[index] or 0))
+        for index, var in extents.items()
+    }
     reads = {read.tensor.name: read for read in reversed(reads_of(value))}
     given = [*(reads[operand.name] for operand in signature.operands), result]
     arrays: list[Array] = []
@@ -49,7 +65,7 @@ def loop_nest(signature: Signature) -> ir.PrimFunc:
     for read in given:
         writer.values[read.tensor] = parameter(read, DType("int32"), sizes, arrays).values
     writer.assign(result, writer.without_sums(value))
-    params = [*(array.buffer for array in arrays), *(size.expr for size in sizes.values())]
+    params = [*(array.buffer for array in arrays), *extents.values()]
     return ir.PrimFunc(
         f"compute_{result.tensor.name}",
         tuple(param for param in params if isinstance(param, ir.Buffer | ir.Var)),

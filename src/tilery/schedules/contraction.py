@@ -37,11 +37,17 @@ class Contraction:
         return replace(self, left=self.right, right=self.left, rows=self.columns, columns=self.rows)
 
 
-def as_contraction(work: Fused) -> Contraction | None:
+def only_fold(work: Fused) -> Fold | None:
+    """The fold, if all else can be an elementwise epilogue of it."""
     names = {step.var for step in work.steps if isinstance(step, Bind)}
     if len(work.folds) != 1 or any(store.axes for store in work.stores):
         return None
-    return contraction_of(work, work.folds[0]) if names.isdisjoint(free_vars(work.folds[0])) else None
+    return work.folds[0] if names.isdisjoint(free_vars(work.folds[0])) else None
+
+
+def as_contraction(work: Fused) -> Contraction | None:
+    fold = only_fold(work)
+    return contraction_of(work, fold) if fold else None
 
 
 def contraction_of(work: Fused, fold: Fold) -> Contraction | None:

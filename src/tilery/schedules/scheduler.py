@@ -18,6 +18,7 @@ from tilery.ir import (
     DeclBuffer,
     For,
     If,
+    Launch,
     Node,
     PrimFunc,
     Scope,
@@ -73,7 +74,13 @@ def schedule(func: PrimFunc, target: Target) -> Scheduled:
     if all(map(_is_serial, scheduler.choices)) and not _needs_host(rest):
         scheduler.choices = [in_one_thread(_per_thread(rest), machine)]
         body = tensors + scheduler.choices[0].body
-    return Scheduled(simplify(replace(func, body=body)), scheduler.choices, scheduler.notes)
+
+    def simplified(node: Node) -> Node | Body:
+        # Each launch is lowered alone, so it must keep the bounds that the host's branches imply.
+        return simplify(replace(func, body=(node,))).body if isinstance(node, Launch) else node
+
+    func = remove_unused(replace(func, body=rewrite(body, simplified)))
+    return Scheduled(func, scheduler.choices, scheduler.notes)
 
 
 def _is_serial(choice: Choice) -> bool:

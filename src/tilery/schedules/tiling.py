@@ -127,6 +127,11 @@ class Tiles:
     def at(self, offset: Index) -> Point:
         return self.space.at(scaled(self.counter, self.size, offset))
 
+    def nearest(self, offset: Index) -> Point:
+        """As `at`, but the last point for any offset past the end."""
+        position, last = scaled(self.counter, self.size, offset), build.call("sub", self.space.extent, 1)
+        return self.space.at(position if self._is_even else build.call("min", position, last))
+
     def holds(self, offset: Index) -> Expr:
         position = scaled(self.counter, self.size, offset)
         return build.TRUE if self._is_even else build.call("lt", position, self.space.extent)

@@ -28,6 +28,7 @@ _BURST_BYTES = 2048
 # Smaller arrays are likely to be in the cache already.
 _SMALLEST_ARRAY_BYTES = 1 << 20
 _LONGEST_ROW_BYTES = 1 << 16
+_PAGE_BYTES = 4096
 
 
 def prefetch_rows(func: PrimFunc) -> PrimFunc:
@@ -69,6 +70,8 @@ class _Prefetcher(ScopedRewriter):
         slowest = max(loops, key=lambda loop: cost(loop, {}))
         alike = (loop for loop in loops if (loop.start, loop.stop) == (slowest.start, slowest.stop))
         rows = {(row.access.buffer, row.indices): row for loop in alike for row in _rows(node, loop, known)}
+        if sum(row.size_bytes >= _PAGE_BYTES for row in rows.values()) > len({key[0] for key in rows}):
+            return node  # Several long rows of one array at once keep the memory busy by themselves.
         fetches = [_later_row(row, node.var, slowest.var) for row in rows.values()]
         body = (replace(each, body=(*fetches, *each.body)) if each is slowest else each for each in node.body)
         bursts = (part for row in rows.values() for part in self._rest_of_row(row, node.var, known))

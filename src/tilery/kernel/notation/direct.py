@@ -19,6 +19,7 @@ from tilery.arrays.sparse.levels import MAX_INT32
 from tilery.kernel.notation.layouts import Layout
 from tilery.kernel.notation.operands import NUMBER_TYPES, number_dtype
 from tilery.notation import parse
+from tilery.notation.dense import LEAST_WORK_FOR_A_VARIANT, is_dense, short_extents
 from tilery.notation.lowering import indices_of
 
 DirectCall = Callable[..., Any]
@@ -108,6 +109,12 @@ class _Writer:
                 if self._signature.result.index_dtype == "int32":
                     self._decline_if(f"{self._extents[index]} > {MAX_INT32}")
 
+    def _decline_other_extents(self, extents: list[str]) -> None:
+        self._scope |= {"short_extents": short_extents, "own_extents": self._signature.short_extents}
+        differs = f"short_extents(({', '.join(extents)},)) != own_extents"
+        is_large = f"{' * '.join(extents)} >= {LEAST_WORK_FOR_A_VARIANT}"
+        self._decline_if(differs if self._signature.short_extents else f"{is_large} and {differs}")
+
     def _finish(self, arrays: list[str]) -> None:
         signature, indices = self._signature, self._assignment.result.indices
         layout = self._scope["layout"] = Layout(signature.result)
@@ -115,6 +122,8 @@ class _Writer:
         shape = f"({''.join(f'{self._extents[index]}, ' for index in indices)})"
         if not self._known.issuperset(indices):
             return self._decline_if("True")
+        if is_dense(signature) and self._extents:
+            self._decline_other_extents(list(self._extents.values()))
         for index, block in zip(indices, layout.format.block or (), strict=False):
             self._decline_if(f"{self._extents[index]} % {block}")
 

@@ -22,7 +22,7 @@ from tilery.kernel.notation.operands import Bound, Shape
 from tilery.kernel.notation.signatures import with_operands
 from tilery.notation import parse
 from tilery.notation.assembly import OTHER_PATTERN, TOO_MANY_ENTRIES
-from tilery.notation.dense import is_dense, loop_nest
+from tilery.notation.dense import is_dense, loop_nest, short_extents
 from tilery.notation.lowering import lower
 from tilery.targets import Target
 
@@ -33,21 +33,24 @@ _MAX_LATEST = 4  # so that operands which take turns, such as A and its transpos
 def compile_signature(signature: Signature, options: CompileOptions) -> NotationKernel:
     if options.target.is_guess:  # The operands are on the host.
         options = replace(options, target=Target("cpu"))
-    kind = options.target.kind
-    if kind not in _SPARSE_TARGETS and not is_dense(signature):
+    if options.target.kind not in _SPARSE_TARGETS and not is_dense(signature):
         raise TargetError(
             f"sparse operands and results cannot run on the target {options.target}",
             hint='use target="cpu" or target="interpreter", or make them dense',
         )
-    # No rule tiles a complex product, which the planner's loops do well enough on a CPU.
-    is_complex = any(each.dtype.startswith("complex") for each in signature.operands)
-    if is_dense(signature) and kind != "interpreter" and not (is_complex and kind == "cpu"):
+    if _is_scheduled(signature, options.target):
         func, remarks = loop_nest(signature), tuple[str, ...]()
     else:
         func, remarks = lower(signature)
     options = replace(options, signature=replace(signature, remarks=remarks))
     artifact, from_cache = compile_with_edits(func, options)
     return NotationKernel(artifact, from_cache=from_cache)
+
+
+def _is_scheduled(signature: Signature, target: Target) -> bool:
+    # No rule tiles a complex product, which the planner's loops do well enough on a CPU.
+    is_complex = any(each.dtype.startswith("complex") for each in signature.operands)
+    return is_dense(signature) and (target.is_gpu or (target.kind == "cpu" and not is_complex))
 
 
 class NotationKernel(Kernel):
@@ -171,7 +174,10 @@ class NotationKernel(Kernel):
             if result.name in signature.stated_index_dtypes:
                 raise ArgumentError(f"the extent {max(extents)} does not fit int32 indices", hint="use int64")
             result = replace(result, index_dtype="int64")
-        return with_operands(signature, described, result, gives_tensor)
+        signature = with_operands(signature, described, result, gives_tensor)
+        if self._is_fixed or not _is_scheduled(signature, self.target):
+            return signature
+        return replace(signature, short_extents=short_extents(extents))
 
     @property
     def _is_fixed(self) -> bool:

@@ -2,12 +2,19 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
+from tilery.ir.traversal import substitute
+from tilery.schedules.chunks import in_chunks
 from tilery.schedules.contraction import Contraction
 from tilery.schedules.kernels import gemv_cpu, gemv_gpu
+from tilery.schedules.kernels.rows import rows_kernel
 from tilery.schedules.machine import Machine
-from tilery.schedules.tiling import Choice, fastest_axis
+from tilery.schedules.tiling import Choice, Space, fastest_axis
 
 MOST_VECTORS = 16
+_CHUNK_ROWS = 264  # whole steps of the kernel
+_LARGE_MATRIX_ELEMENTS = 1 << 20
 
 
 def gemv_kernel(product: Contraction, machine: Machine) -> Choice:
@@ -15,5 +22,17 @@ def gemv_kernel(product: Contraction, machine: Machine) -> Choice:
     runs_along_depth = fastest_axis(product.right, product.columns + product.fold.axes) not in product.columns
     if machine.is_gpu:
         return gemv_gpu.kernel(product, runs_along_depth, machine)
-    kernel = gemv_cpu.dot_products if runs_along_depth else gemv_cpu.scaled_rows
-    return kernel(product, MOST_VECTORS, machine)
+    if runs_along_depth:
+        return gemv_cpu.dot_products(product, MOST_VECTORS, machine)
+    axis, *others = product.depth
+    size = _CHUNK_ROWS * (1 if (Space(product.rows).size or MOST_VECTORS) <= 4 else 2)
+    is_large = Space(product.columns).estimate * Space((axis,)).estimate >= _LARGE_MATRIX_ELEMENTS
+    if others or product.batch or not is_large or Space((axis,)).estimate < 2 * size:
+        return gemv_cpu.scaled_rows(product, MOST_VECTORS, machine)
+    # Memory delivers whole rows fastest, so blocks share out the rows rather than the columns.
+    chunks = in_chunks(product.work, axis, size, is_masked=False)
+    left, right = substitute((product.left, product.right), chunks.point)
+    first = replace(product, work=chunks.first, fold=chunks.first.folds[0], left=left, right=right)
+    choice = gemv_cpu.scaled_rows(replace(first, batch=chunks.first.axes[:1]), MOST_VECTORS, machine)
+    body = (chunks.partial, *choice.body, *rows_kernel(chunks.second, machine).body)
+    return Choice(choice.rule, choice.values | {"block_k": size}, body)

@@ -34,6 +34,7 @@ from tilery.schedules.tiling import (
     Space,
     Tiles,
     element,
+    fastest_axis,
     in_memory_order,
     launch,
     loop,
@@ -58,7 +59,16 @@ _MOST_KEPT_PER_THREAD = 32
 Kept = dict[Var, list[Bind]]  # for the result of each fold, the values of its elements that are used again
 
 
-def row_by_row(work: Fused, machine: Machine) -> Choice:
+def rows_kernel(work: Fused, machine: Machine) -> Choice:
+    fold = work.folds[0]
+    work = replace(work, axes=in_memory_order(work.axes, main_access(fold.term, work.axes + fold.axes)))
+    runs_across_rows = fastest_axis(fold.term, work.axes + fold.axes) in work.axes
+    if machine.is_gpu or runs_across_rows:
+        return _rows_together(work, runs_across_rows, machine)
+    return _row_by_row(work, machine)
+
+
+def _row_by_row(work: Fused, machine: Machine) -> Choice:
     """On a CPU, where rows run along memory. A row stays in the cache from one pass over it to the next."""
     length = max(Space(fold.axes).estimate for fold in work.folds)
     height = max(min(_CPU_BLOCK_ELEMENTS // max(length, 1), Space(work.axes).estimate), 1)
@@ -104,7 +114,7 @@ def _outputs(work: Fused, axes: Axes, name: Var) -> Iterator[BufferLoad]:
                 yield cell
 
 
-def rows_together(work: Fused, runs_across_rows: bool, machine: Machine) -> Choice:
+def _rows_together(work: Fused, runs_across_rows: bool, machine: Machine) -> Choice:
     """A block takes a tile of several rows at each step, and keeps partial results for its elements."""
     height, width, threads = _tile_sizes(work, runs_across_rows, machine)
     rows, i, j = Tiles.of(work.axes, height, "bx"), build.var("i"), build.var("j")

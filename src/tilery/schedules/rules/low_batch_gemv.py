@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
-from tilery.ir import Body, If, build
+from tilery.ir import If, build
 from tilery.schedules.contraction import Contraction, as_contraction
 from tilery.schedules.kernels.gemm import gemm_kernel
 from tilery.schedules.kernels.gemv import MOST_VECTORS, gemv_kernel
@@ -18,11 +16,11 @@ def low_batch_gemv(work: Fused, machine: Machine) -> Choice | None:
     side = low_batch_side(product) if product else None
     if product is None or side is None:
         return None
-    if Space(side.rows).size is None:
-        choice = unless_few_rows(side, gemm_kernel(product, machine).body, machine)
-    else:
-        choice = gemv_kernel(side, machine)
-    return replace(choice, rule="low_batch_gemv")
+    choice, rows = gemv_kernel(side, machine), Space(side.rows)
+    body = choice.body
+    if rows.size is None:  # The host picks the kernel for each call.
+        body = (If(build.call("le", rows.extent, MOST_VECTORS), body, gemm_kernel(product, machine).body),)
+    return Choice("low_batch_gemv", choice.values, body)
 
 
 def low_batch_side(product: Contraction) -> Contraction | None:
@@ -33,11 +31,4 @@ def low_batch_side(product: Contraction) -> Contraction | None:
         if rows is not None and rows <= MOST_VECTORS < Space(side.columns).estimate:
             return side
     dynamic = [side for side in sides if Space(side.rows).size is None]
-    return dynamic[0] if len(dynamic) == 1 else None
-
-
-def unless_few_rows(product: Contraction, otherwise: Body, machine: Machine) -> Choice:
-    """The host picks the gemv for each call that has few rows."""
-    choice = gemv_kernel(product, machine)
-    is_few = build.call("le", Space(product.rows).extent, MOST_VECTORS)
-    return replace(choice, body=(If(is_few, choice.body, otherwise),))
+    return dynamic[0] if len(dynamic) == 1 and Space(dynamic[0].columns).estimate > MOST_VECTORS else None

@@ -42,6 +42,8 @@ from tilery.targets.cpu import CpuModel
 _ZERO = build.index(0)
 # Independent partial sums, to hide the latency of each addition.
 _PARTIAL_SUMS = 4
+# More than these keep no adder busier, and crowd the registers.
+_MOST_SUMS = 8
 
 
 def vectorize(func: PrimFunc, cpu: CpuModel) -> PrimFunc:
@@ -172,6 +174,8 @@ class _Vectorizer(ScopedRewriter):
         trips = self._trips[main.var]
         is_nest = any(isinstance(node, For) for node in walk(main.body))
         ways = _PARTIAL_SUMS if trips >= 2 * _PARTIAL_SUMS and not is_nest else 1
+        while ways > 1 and ways * len(reductions) > _MOST_SUMS:
+            ways //= 2
         copies = [partials] + [
             {data: build.buffer(each.name, (), each.dtype, each.scope) for data, each in partials.items()}
             for _ in range(ways - 1)
