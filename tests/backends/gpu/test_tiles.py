@@ -66,7 +66,32 @@ def test_the_alignment_of_a_dynamic_shape_is_tested_at_run_time(columns):
 
 def test_an_unaligned_argument_goes_element_by_element():
     lowered = per_thread(scaling(32, 128), replace(MODEL, unaligned=frozenset({0})))
-    assert {arg.buffer.name for call in calls(lowered, "move") for arg in call.args[:2]} == {"B", "B_part"}
+    assert not calls(lowered, "move")
+
+
+def test_a_store_that_depends_on_data_keeps_neighbours_on_neighbouring_threads():
+    @T.prim_func
+    def kernel(A: T.Tensor((1024,), T.float32), B: T.Tensor((1024,), T.float32)):
+        with T.Kernel(1):
+            for i in T.Parallel(1024):
+                if A[i] > 0:
+                    B[i] = A[i]
+
+    assert not calls(agrees(kernel, 1024, 1024)[0], "move")
+
+
+def test_only_memory_that_nothing_writes_is_loaded_ahead_of_its_condition():
+    @T.prim_func
+    def kernel(
+        A: T.Tensor((1024,), T.float32), B: T.Tensor((1024,), T.float32), C: T.Tensor((1024,), T.float32)
+    ):
+        with T.Kernel(1):
+            for i in T.Parallel(1024):
+                C[i] = T.if_then_else(i % 3 == 0, A[i], B[i])
+            B[0] = 1
+
+    moves = calls(agrees(kernel, 1024, 1024, 1024)[0], "move")
+    assert [call.args[1].buffer.name for call in moves] == ["A", "C_part"]
 
 
 def test_packed_pairs_and_vectorized_loops_move_at_once():

@@ -9,7 +9,9 @@ from typing import NamedTuple
 from tilery.arith import Analyzer
 from tilery.backends.cuda.tiles.code import WORD_BYTES, total
 from tilery.backends.gpu.tiles.places import conjuncts
-from tilery.backends.gpu.tiles.vectors import Lanes, for_all_lanes
+from tilery.backends.gpu.tiles.runs import for_all_lanes
+from tilery.backends.gpu.tiles.vectors import Lanes
+from tilery.backends.gpu.tiles.work import Memory
 from tilery.ir import (
     Bind,
     Buffer,
@@ -81,7 +83,7 @@ def asynchronous_gather(
             inner = inside(runs, known).in_loop(lane, build.index(0), build.index(width))
             *names, store = simplify_body(substitute(loop.body, {column: total((run, width), lane)}), inner)
             assert isinstance(store, BufferStore)
-            lanes = Lanes(lane, width, vector_bytes, {*aligned, tile.data}, is_async=True)
+            lanes = Lanes(lane, width, vector_bytes, Memory({*aligned, tile.data}, set()), is_async=True)
             if (plain := _without_condition(store, lanes, inner)) and (
                 moves := lanes.together((*names, plain), inner)
             ):

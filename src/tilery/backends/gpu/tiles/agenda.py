@@ -59,7 +59,7 @@ class Agenda:
 
     def declare(self, buffer: Buffer) -> None:
         self._allocated[buffer.data] = buffer
-        self.fragments.aligned.add(buffer.data)
+        self.fragments.memory.aligned.add(buffer.data)
 
     def new_tile(self, name: str, shape: Sequence[int], dtype: DType, scope: Scope) -> Allocate:
         buffer = build.buffer(name, shape, dtype, scope)

@@ -82,25 +82,35 @@ class _Folding:
         body: Body = ()
         if self._layout.reach(self._axis) > self._layout.shape[self._axis]:
             body += self._section(for_each("r", _length(values), self._neutralise))
-        levels: list[Digit | _Partners] = [digit for digit in digits if digit.axis == self._axis]
-        levels = sorted([*levels, *self._circles()], key=lambda level: level.step)
         totals = values
         earlier: list[tuple[Buffer, Digits]] = [(values, digits)]
-        for is_own, run in groupby(levels, key=lambda level: isinstance(level, Digit)):
-            for level in run if is_own else [list(run)]:
-                before = self._array("before", count_of(digits))
-                earlier.append((before, digits))
-                if isinstance(level, Digit):
-                    totals, code = self._scan_registers(totals, digits, level, before, reverse)
-                    digits = tuple(digit for digit in digits if digit != level)
-                else:
-                    assert isinstance(level, list)
-                    totals, code = self._scan_threads(totals, level, before, reverse)
-                body += (Allocate(before), Allocate(totals), *code)
+        for level in self._levels():
+            before = self._array("before", count_of(digits))
+            earlier.append((before, digits))
+            if isinstance(level, Digit):
+                totals, code = self._scan_registers(totals, digits, level, before, reverse)
+                digits = tuple(digit for digit in digits if digit != level)
+            else:
+                totals, code = self._scan_threads(totals, level, before, reverse)
+            body += (Allocate(before), Allocate(totals), *code)
         down = [self._hand_down(*earlier[n], *earlier[n - 1]) for n in reversed(range(1, len(earlier)))]
         if not down:  # The fold of one element is not always that element: the maximum skips NaN.
             down = [for_each("r", _length(values), lambda r: (self._update(values, r, self._identity),))]
         return body + self._section(sum(down, ()))
+
+    def _levels(self) -> list[Digit | list[_Partners]]:
+        """The digits of the axis from the lowest, with neighbouring ones of threads together."""
+        own = [digit for digit in self._layout.registers if digit.axis == self._axis]
+        parts: list[Digit | _Partners] = [*own, *self._circles()]
+        levels: list[Digit | list[_Partners]] = []
+        for part in sorted(parts, key=lambda part: part.step):
+            if isinstance(part, Digit):
+                levels.append(part)
+            elif levels and isinstance(levels[-1], list):
+                levels[-1].append(part)
+            else:
+                levels.append([part])
+        return levels
 
     def _neutralise(self, register: Expr) -> Body:
         is_padding = build.call("not", build.all_of(self._holds(register)))

@@ -107,7 +107,7 @@ class _Inference:
             return ThreadLayout(
                 loop.shape, (Digit(threads, 0, 1),), (Digit(-(-loop.size // threads), 0, threads),)
             )
-        order, width = preferred_order(loop, self._fragments.aligned)
+        order, width = preferred_order(loop, self._fragments.memory)
 
         def cost(layout: ThreadLayout) -> int:
             moved = misfits(loop, layout, self._fragments)

@@ -129,7 +129,7 @@ def _with_run_first(loop: Loop, fragments: Fragments) -> tuple[ThreadLayout, int
     layout = loop.layout
     assert layout is not None
     widths = {
-        digit: math.gcd(digit.size, widest(loop, digit.axis, fragments.aligned))
+        digit: math.gcd(digit.size, widest(loop, digit.axis, fragments.memory))
         for digit in layout.registers
         if digit.step == 1 and digit.axis is not None and not loop.is_pinned
     }
@@ -151,7 +151,7 @@ def _in_turn(loop: Loop, fragments: Fragments, known: Analyzer) -> Body:
         return simplify_body(only_if([build.call("eq", rank, 0)], loop.body), known.fork())
     order, width = list(reversed(range(len(loop.vars)))), 1
     if not loop.is_pinned:
-        order, width = preferred_order(loop, fragments.aligned)
+        order, width = preferred_order(loop, fragments.memory)
     if width > 1 and loop.size and not loop.team and transposes(loop, order[0]):
         return _by_layout(replace(loop, layout=natural_layout(loop, order, width)), fragments, known)
     extents = [build.call("max", build.cast(loop.extents[axis], int64), 0) for axis in reversed(order)]
@@ -177,5 +177,5 @@ def _in_turn(loop: Loop, fragments: Fragments, known: Analyzer) -> Body:
 def _lanes(loop: Loop, lane: Var, width: int, body: Body, fragments: Fragments, known: Analyzer) -> Body:
     body = simplify_body(body, known.fork())
     is_async = loop.copy is not None and loop.copy.mode is CopyMode.ASYNC
-    lanes = Lanes(lane, width, loop.place.site.model.vector_bytes, fragments.aligned, is_async)
+    lanes = Lanes(lane, width, loop.place.site.model.vector_bytes, fragments.memory, is_async)
     return ((width > 1 or is_async) and lanes.together(body, known)) or lanes.one_by_one(body)

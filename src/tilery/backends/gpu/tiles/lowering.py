@@ -20,7 +20,7 @@ from tilery.backends.gpu.tiles.places import Places
 from tilery.backends.gpu.tiles.staging import emit_staged
 from tilery.backends.gpu.tiles.unit import GemmOperands, MatrixUnit, Registers
 from tilery.backends.gpu.tiles.vectors import widen_vectorized_loops
-from tilery.backends.gpu.tiles.work import Fold, Fragments, Loop, Product
+from tilery.backends.gpu.tiles.work import Fold, Fragments, Loop, Memory, Product
 from tilery.errors import CompileError
 from tilery.ir import (
     Allocate,
@@ -36,6 +36,7 @@ from tilery.ir import (
     Var,
     build,
 )
+from tilery.ir.effects import memory_written
 from tilery.ir.traversal import map_children, substitute
 from tilery.passes.scoped import analyzer_for
 from tilery.passes.simplify import remove_unused
@@ -55,8 +56,9 @@ def lower_tiles(func: PrimFunc, model: GpuModel, matrix_unit: MatrixUnit | None 
     homes = find_homes(launch.body, places, matrix_unit is not None)
     body = substitute(launch.body, {data: _in_shared_memory(data) for data in homes.shared})
 
-    arrays = [param for param in func.params if isinstance(param, Buffer)]
-    fragments = Fragments({each.data for n, each in enumerate(arrays) if n not in model.unaligned})
+    arrays = [param.data for param in func.params if isinstance(param, Buffer)]
+    aligned = {data for position, data in enumerate(arrays) if position not in model.unaligned}
+    fragments = Fragments(Memory(aligned, read_only=set(arrays) - memory_written(launch)))
     agenda = Agenda(places.start, fragments)
     body = places.rewrite(body, Operations(agenda, places, homes, matrix_unit).visit)
     infer_layouts(agenda.works, fragments)
@@ -67,7 +69,7 @@ def lower_tiles(func: PrimFunc, model: GpuModel, matrix_unit: MatrixUnit | None 
         body, _Writer(agenda, matrix_unit).visit
     )
     func = with_launch(func, replace(launch, body=body))
-    return remove_unused(widen_vectorized_loops(func, model.vector_bytes, fragments.aligned))
+    return remove_unused(widen_vectorized_loops(func, model.vector_bytes, fragments.memory))
 
 
 @contextmanager

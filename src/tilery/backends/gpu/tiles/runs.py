@@ -4,24 +4,29 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from tilery import dtypes
 from tilery.arith import Analyzer, Linear
-from tilery.backends.gpu.tiles.work import Loop
+from tilery.backends.gpu.tiles.places import conjuncts
+from tilery.backends.gpu.tiles.work import Loop, Memory
 from tilery.ir import (
     Atomic,
+    Bind,
+    Body,
     Buffer,
+    BufferStore,
     Call,
     Const,
     Expr,
+    If,
     Scope,
     Var,
     build,
 )
-from tilery.ir.effects import accesses
-from tilery.ir.traversal import free_vars
+from tilery.ir.effects import Access, accesses, memory_read
+from tilery.ir.traversal import free_vars, substitute
 from tilery.layout.blocked import ROW_THREADS, blocked
 from tilery.layout.threads import ThreadLayout, finest, strides_of
 
@@ -77,12 +82,19 @@ def index_forms(indices: Sequence[Expr], known: Analyzer) -> list[Linear]:
     return [known.linear(build.cast(index, dtypes.int64)) for index in indices]
 
 
-def widest(loop: Loop, axis: int, aligned: Collection[Var]) -> int:
-    """How many neighbouring iterations along `axis` are worth running on one thread."""
+class _Stream(NamedTuple):
+    """An access that moves along contiguous memory with one variable of a loop. Widths count iterations."""
+
+    access: Access
+    limit: int  # that fill one move
+    aligned: int  # that can provably go in one move
+
+
+def _streams(loop: Loop, axis: int, memory: Memory) -> Iterator[_Stream]:
     var, known, vector_bytes = loop.vars[axis], loop.known, loop.place.site.model.vector_bytes
-    limits, useful = [], [1]
-    for node, buffer, indices, _, _ in accesses(loop.body) if vector_bytes else ():
-        if buffer.scope not in MEMORY or buffer.data not in aligned or not indices:
+    for access in accesses(loop.body) if vector_bytes else ():
+        node, buffer, indices, _, _ = access
+        if buffer.scope not in MEMORY or not indices:
             continue
         *leading, last = index_forms(indices, known)
         moving, fixed = last.partition(lambda term: var in free_vars(term))
@@ -95,13 +107,82 @@ def widest(loop: Loop, axis: int, aligned: Collection[Var]) -> int:
                 repeats = 1
             case _:
                 continue
-        most = 1 if isinstance(node, Atomic) else max(vector_bytes // buffer.dtype.bytes, 1)
-        limits.append(most * repeats)
-        useful.append(alignment(buffer, [*leading, fixed], most, known).elements * repeats)
-    return min([max(useful), *limits])
+        limit = max(vector_bytes // buffer.dtype.bytes, 1)
+        is_movable = buffer.data in memory.aligned and not isinstance(node, Atomic)
+        aligned = alignment(buffer, [*leading, fixed], limit, known).elements if is_movable else 1
+        if aligned:
+            yield _Stream(access, limit * repeats, aligned * repeats)
 
 
-def preferred_order(loop: Loop, aligned: Collection[Var]) -> tuple[list[int], int]:
+def widest(loop: Loop, axis: int, memory: Memory) -> int:
+    """How many neighbouring iterations along `axis` some access could serve with one move."""
+    streams = list(_streams(loop, axis, memory))
+    return min([max([1, *(each.aligned for each in streams)]), *(each.limit for each in streams)])
+
+
+def _coalesced(loop: Loop, axis: int, memory: Memory) -> int:
+    """`widest`, but no wider than the bulk of the global accesses can go: the others would leave gaps."""
+    width, body = widest(loop, axis, memory), loop.body
+    counters = {var for var, extent in zip(loop.vars, loop.extents, strict=True) if build.as_int(extent) != 1}
+    for (node, buffer, indices, _, _), _, aligned in _streams(loop, axis, memory):
+        if buffer.scope is Scope.GLOBAL and (
+            counters.issubset(free_vars(indices or ())) or isinstance(node, Atomic)
+        ):
+            is_scalar = isinstance(node, BufferStore) and not always_stores(
+                _guarded(body, loop, axis), buffer
+            )
+            width = min(width, 1 if is_scalar else aligned)
+    return width
+
+
+def _guarded(body: Body, loop: Loop, axis: int) -> Body:
+    """What is left inside the guards that can be tested for a whole run along `axis`."""
+    var = loop.vars[axis]
+    match body:
+        case (Bind(_, value), *rest) if var not in free_vars(value):
+            return _guarded(tuple(rest), loop, axis)
+        case (If(condition, then_body, ()),) if for_all_lanes(conjuncts(condition), var, 1, loop.known):
+            return _guarded(then_body, loop, axis)
+    return body
+
+
+def always_stores(body: Body, buffer: Buffer) -> bool:
+    """Whether every way through `body` stores to `buffer`."""
+    return any(
+        always_stores(node.then_body, buffer) and always_stores(node.else_body, buffer)
+        if isinstance(node, If)
+        else isinstance(node, BufferStore) and node.buffer == buffer
+        for node in body
+    )
+
+
+def for_all_lanes(
+    conditions: Sequence[Expr], lane: Var, width: int, known: Analyzer
+) -> tuple[Expr, bool] | None:
+    """When `conditions` hold in every lane, and whether otherwise they hold in none."""
+    whole, is_exact = [], True
+    for condition in conditions:
+        if lane not in free_vars(condition):
+            whole.append(condition)
+            continue
+        match condition:
+            case Call("lt" | "le" | "gt" | "ge" as op, (a, b)) if a.dtype == dtypes.int64:
+                low, high = (a, b) if op in ("lt", "le") else (b, a)
+            case _:
+                return None
+        slack = known.linear(high) - known.linear(low) - (op in ("lt", "gt"))
+        moving, fixed = slack.partition(lambda term: lane in free_vars(term))
+        if moving.terms.keys() - {lane} or memory_read(condition):
+            return None
+        step = moving.terms.get(lane, 0)
+        agree = width == 1 or not step or (abs(step) == 1 and divisor(fixed + (step < 0)) % width == 0)
+        worst = width - 1 if step < 0 and not agree else 0
+        whole.append(known.simplify(substitute(condition, {lane: build.index(worst)})))
+        is_exact = is_exact and agree
+    return build.all_of(whole), is_exact
+
+
+def preferred_order(loop: Loop, memory: Memory) -> tuple[list[int], int]:
     """The axes, with the one along which memory is contiguous first, and the run to take along it."""
     votes: Counter[Var] = Counter()
     weights = {Scope.GLOBAL: 64, Scope.SHARED: 8, Scope.FRAGMENT: 1}
@@ -125,7 +206,7 @@ def preferred_order(loop: Loop, aligned: Collection[Var]) -> tuple[list[int], in
         return order, 1
     first = max(order, key=lambda axis: votes[loop.vars[axis]])
     order.insert(0, order.pop(order.index(first)))
-    width = widest(loop, first, aligned)
+    width = _coalesced(loop, first, memory)
     if loop.shape is not None:
         threads = 1 if loop.team else loop.place.site.group.count
         # Wide moves are not worth leaving most threads with nothing to do, nor a tail on short rows.

@@ -143,7 +143,7 @@ def _scratch(fragment: Buffer, shape: Sequence[int], fragments: Fragments) -> Bu
     tile = build.buffer(
         f"{fragment.name.removesuffix('_moved')}_exchange", shape, fragment.dtype, Scope.SHARED
     )
-    fragments.aligned.add(tile.data)
+    fragments.memory.aligned.add(tile.data)
     return tile
 
 

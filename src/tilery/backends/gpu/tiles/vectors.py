@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeGuard
 
@@ -15,7 +14,15 @@ from tilery.arith import Analyzer
 from tilery.backends.gpu.groups import computed
 from tilery.backends.gpu.tiles.code import located, unrolled
 from tilery.backends.gpu.tiles.places import conjuncts
-from tilery.backends.gpu.tiles.runs import MEMORY, Alignment, alignment, divisor, index_forms
+from tilery.backends.gpu.tiles.runs import (
+    MEMORY,
+    Alignment,
+    alignment,
+    always_stores,
+    for_all_lanes,
+    index_forms,
+)
+from tilery.backends.gpu.tiles.work import Memory
 from tilery.ir import (
     AddressOf,
     Allocate,
@@ -71,7 +78,7 @@ class Lanes:
     var: Var
     width: int
     vector_bytes: int
-    aligned: Collection[Var]
+    memory: Memory
     is_async: bool = False
 
     def one_by_one(self, body: Body) -> Body:
@@ -110,7 +117,7 @@ class Lanes:
         return inner and (replace(branch, condition=whole, then_body=inner, else_body=partly),)
 
     def _run(self, buffer: Buffer, indices: tuple[Expr, ...], known: Analyzer) -> _Run | None:
-        if not indices or buffer.data not in self.aligned or self.var in free_vars(indices[:-1]):
+        if not indices or buffer.data not in self.memory.aligned or self.var in free_vars(indices[:-1]):
             return None
         *leading, last = index_forms(indices, known)
         moving, fixed = last.partition(lambda term: self.var in free_vars(term))
@@ -189,13 +196,12 @@ class Lanes:
             for buffer, indices in elements:
                 assert indices is not None
                 run = self._run(buffer, indices, known) if changing.isdisjoint(free_vars(indices)) else None
-                if run is None or (writes and (run.length < self.width or not _stores(body, buffer))):
+                if run is None or (writes and (run.length < self.width or not always_stores(body, buffer))):
                     continue
-                if not writes and BufferLoad(buffer, indices) not in certain:
-                    # Loading what the program might not is harmless if that cannot fault.
-                    may_fault = buffer.scope is Scope.SHARED and unproved_bounds(buffer, indices, known)
-                    if may_fault or memory_read(indices):
-                        continue
+                # A load that the program might not make must neither race nor fault.
+                is_harmless = buffer.data in self.memory.read_only and not memory_read(indices)
+                if not (writes or is_harmless or BufferLoad(buffer, indices) in certain):
+                    continue
                 part = build.buffer(f"{buffer.name}_part", (run.length,), buffer.dtype, Scope.LOCAL)
                 own = _Run(part, (_ZERO,), run.length, run.offset, Alignment(run.length, []))
                 load = self._copy(own, run, known) if any(access.reads for access in found) else ()
@@ -215,7 +221,7 @@ class Lanes:
         return (*before, *self.one_by_one(rewrite(body, in_part)), *after) if parts else None
 
 
-def widen_vectorized_loops(func: PrimFunc, vector_bytes: int, aligned: Collection[Var]) -> PrimFunc:
+def widen_vectorized_loops(func: PrimFunc, vector_bytes: int, memory: Memory) -> PrimFunc:
     """Give wide moves to the loops that the program itself marks as `T.vectorized`."""
 
     class Widener(ScopedRewriter):
@@ -228,7 +234,7 @@ def widen_vectorized_loops(func: PrimFunc, vector_bytes: int, aligned: Collectio
                 body = simplify_body(
                     substitute(node.body, {node.var: build.cast(lane, node.var.dtype)}), inner
                 )
-                if width > 1 and (moves := Lanes(lane, width, vector_bytes, aligned).together(body, inner)):
+                if width > 1 and (moves := Lanes(lane, width, vector_bytes, memory).together(body, inner)):
                     return located(moves, node.span)
             return self.descend(node, known)
 
@@ -241,42 +247,6 @@ def widen_vectorized_loops(func: PrimFunc, vector_bytes: int, aligned: Collectio
         return is_plain and written.isdisjoint(memory_read(node))
 
     return Widener().run(func) if any(map(is_marked, walk(func))) else func
-
-
-def for_all_lanes(
-    conditions: Sequence[Expr], lane: Var, width: int, known: Analyzer
-) -> tuple[Expr, bool] | None:
-    """When `conditions` hold in every lane, and whether otherwise they hold in none."""
-    whole, is_exact = [], True
-    for condition in conditions:
-        if lane not in free_vars(condition):
-            whole.append(condition)
-            continue
-        match condition:
-            case Call("lt" | "le" | "gt" | "ge" as op, (a, b)) if a.dtype == dtypes.int64:
-                low, high = (a, b) if op in ("lt", "le") else (b, a)
-            case _:
-                return None
-        slack = known.linear(high) - known.linear(low) - (op in ("lt", "gt"))
-        moving, fixed = slack.partition(lambda term: lane in free_vars(term))
-        if moving.terms.keys() - {lane} or memory_read(condition):
-            return None
-        step = moving.terms.get(lane, 0)
-        agree = width == 1 or not step or (abs(step) == 1 and divisor(fixed + (step < 0)) % width == 0)
-        worst = width - 1 if step < 0 and not agree else 0
-        whole.append(known.simplify(substitute(condition, {lane: build.index(worst)})))
-        is_exact = is_exact and agree
-    return build.all_of(whole), is_exact
-
-
-def _stores(body: Body, buffer: Buffer) -> bool:
-    """Whether every way through `body` stores to `buffer`."""
-    return any(
-        _stores(node.then_body, buffer) and _stores(node.else_body, buffer)
-        if isinstance(node, If)
-        else isinstance(node, BufferStore) and node.buffer == buffer
-        for node in body
-    )
 
 
 def _certain_loads(tree: Tree) -> set[BufferLoad]:

@@ -94,11 +94,18 @@ class Fold:
 Work = Loop | Product | Fold
 
 
+class Memory(NamedTuple):
+    """What is known of the memory of a launch, by its `data`."""
+
+    aligned: set[Var]  # starts at a multiple of 16 bytes
+    read_only: set[Var]
+
+
 @dataclass
 class Fragments:
     """The fragments that live in registers."""
 
-    aligned: set[Var]  # the memory, of any scope, that is known to start at a multiple of 16 bytes
+    memory: Memory
     layouts: dict[Buffer, ThreadLayout] = field(default_factory=dict)
     _arrays: dict[Buffer, Buffer] = field(default_factory=dict)
 
@@ -107,5 +114,5 @@ class Fragments:
         if fragment not in self._arrays:
             array = build.buffer(fragment.name, (layout.register_count,), fragment.dtype, Scope.LOCAL)
             self._arrays[fragment] = array
-            self.aligned.add(array.data)
+            self.memory.aligned.add(array.data)
         return Registers(self._arrays[fragment], layout)
