@@ -69,6 +69,17 @@ def test_constants_that_wgsl_would_refuse_to_evaluate(vulkan):
     assert tilery.compile(main, out_idx=[1])(np.int32([7, 9])).tolist() == [0, 2, 7, 0, 1, 1]
 
 
+def test_an_index_that_has_no_known_bounds_needs_no_int64(vulkan):
+    @T.prim_func
+    def main(A: T.Tensor(64), B: T.Tensor(8)):
+        with T.Kernel(1):
+            for i in T.Parallel(8):
+                B[i] = A[T.abs(i - 3) * 2] + A[T.truncmod(i - 4, 3) + 2]
+
+    i = np.arange(8)
+    np.testing.assert_array_equal(tilery.compile(main, [1])(X), abs(i - 3) * 2 + np.fmod(i - 4, 3) + 2)
+
+
 @pytest.mark.parametrize("axis", [0, 1])
 def test_a_grid_may_be_longer_than_one_dispatch(vulkan, axis):
     n = T.dynamic("n")

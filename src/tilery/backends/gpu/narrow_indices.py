@@ -28,6 +28,7 @@ from tilery.ir import (
     Launch,
     Node,
     PrimFunc,
+    Scope,
     Select,
     Stmt,
     Var,
@@ -80,6 +81,7 @@ class _Narrower(ScopedRewriter):
         self._assumes_fit = model.index_bits == 32
         self._narrowed: dict[Var, Var] = {}
         self._unbounded: set[Var] = set()  # variables whose range comes from sizes or from data
+        self._counters: dict[Buffer, Buffer] = {}
         self._span: Span | None = None
         self.flat: dict[Buffer, Buffer] = {}
 
@@ -113,6 +115,12 @@ class _Narrower(ScopedRewriter):
         if isinstance(node, Stmt):
             self._span = node.span or self._span
         match node:
+            case Allocate(buffer) if self._assumes_fit and (buffer.scope, buffer.dtype) == (Scope.VAR, int64):
+                # A loop's counter: such a target has refused the user's own int64 memory.
+                self._counters[buffer] = build.buffer(buffer.name, (), int32, Scope.VAR)
+                return replace(node, buffer=self._counters[buffer])
+            case BufferStore(buffer, _, value) if buffer in self._counters:
+                return replace(node, buffer=self._counters[buffer], value=self._narrow(value, known))
             case BufferLoad() | AddressOf() | BufferStore() | Atomic():
                 others = map_children(replace(node, indices=()), lambda child: self.visit(child, known))
                 return self._flattened(others, node.indices, known)
@@ -176,10 +184,12 @@ class _Narrower(ScopedRewriter):
         """An int32 expression of the same value, if there is one."""
         if value.dtype != int64:
             return None
-        if not _fits(known.bounds(value)):
+        if not _fits(bounds := known.bounds(value)):
             if not self._assumes_fit:
                 return None
-            if not self._is_unbounded((value,)) or self._multiplies_data(value):
+            # The analyser has no bounds for `abs` or `check_index`, whose operands are still checked below.
+            is_known = bounds != (int64.min_value, int64.max_value) and not self._is_unbounded((value,))
+            if is_known or self._multiplies_data(value):
                 raise self._refusal()
         return self._converted(value, known, self._narrow)
 
@@ -204,6 +214,8 @@ class _Narrower(ScopedRewriter):
                 return self._narrowed[value]
             case Var() | Const():
                 return build.cast(value, int32)
+            case BufferLoad(buffer) if buffer in self._counters:
+                return BufferLoad(self._counters[buffer], ())
             case Cast(operand) if not operand.dtype.is_float:
                 return build.cast(self.visit(operand, known), int32)
             case Select(condition, if_true, if_false):
