@@ -136,16 +136,50 @@ class GpuExpressions(CPrinter):
     def element(self, buffer: Buffer, indices: tuple[Expr, ...]) -> Code:
         if buffer.scope is Scope.VAR:
             return Code(self.name(buffer.data))
+        return self._indexed(self.pointer(buffer), buffer, indices)
+
+    def _indexed(self, pointer: Code, buffer: Buffer, indices: tuple[Expr, ...]) -> Code:
         outer, self.accessed = self.accessed, buffer
         offset = self.expr(indices[0]) if indices else "0"
         self.accessed = outer
-        return Code(f"{self.pointer(buffer).within(ATOM)}[{offset}]")
+        return Code(f"{pointer.within(ATOM)}[{offset}]")
 
     def move(self, to: Expr, source: Expr, size: Expr) -> str:
-        element = self.helpers.named_type(self.dialect.move_types[build.as_int(size) or 0])
+        (size_bytes,) = build.static_ints((size,))
+        element = self.helpers.named_type(self.dialect.move_types[size_bytes])
+        return (
+            f"{self._wide(to, element, size_bytes)} = {self._wide(source, f'const {element}', size_bytes)};"
+        )
 
-        def side(pointer: Expr, qualifier: str) -> str:
-            scope = pointer.ty.storage_scope if isinstance(pointer.ty, PointerType) else Scope.GLOBAL
-            return f"*{self.address_as(pointer, qualifier + element, scope).text}"
+    def _wide(self, pointer: Expr, element: str, size_bytes: int) -> str:
+        """An index in whole vectors keeps compilers from losing the alignment and splitting the access."""
+        if (
+            isinstance(pointer, AddressOf)
+            and pointer.indices
+            and size_bytes % pointer.buffer.dtype.bytes == 0
+        ):
+            buffer = pointer.buffer
+            if (index := _divided(pointer.indices[0], size_bytes // buffer.dtype.bytes)) is not None:
+                return self._indexed(
+                    self.address_as(buffer.data, element, buffer.scope), buffer, (index,)
+                ).text
+        scope = pointer.ty.storage_scope if isinstance(pointer.ty, PointerType) else Scope.GLOBAL
+        return f"*{self.address_as(pointer, element, scope).text}"
 
-        return f"{side(to, '')} = {side(source, 'const ')};"
+
+def _divided(value: Expr, divisor: int) -> Expr | None:
+    """The quotient, if every term of `value` has `divisor` as a factor."""
+    if divisor == 1:
+        return value
+    match value:
+        case Const(number) if number % divisor == 0:
+            return build.const(int(number) // divisor, value.dtype)
+        case Call("add" | "sub" as op, (a, b)):
+            left, right = _divided(a, divisor), _divided(b, divisor)
+            return left and right and build.call(op, left, right)
+        case Call("mul", (a, Const() as factor)) if (part := _divided(factor, divisor)) is not None:
+            return a if build.as_int(part) == 1 else build.call("mul", a, part)
+        case Cast(narrow) if narrow.dtype == dtypes.int32 and value.dtype == dtypes.int64:
+            part = _divided(narrow, divisor)
+            return part and build.cast(part, value.dtype)
+    return None
