@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+import os
 import threading
 from collections.abc import Sequence
 from typing import Any
@@ -24,6 +25,7 @@ class Adapter:
     def __init__(self, adapter: Any) -> None:
         self._adapter = adapter
         self._device: Any = None
+        self._process = os.getpid()
         about, limits = adapter.info, adapter.limits
         self.api: str = about["backend_type"]
         self.type: str = about["adapter_type"]
@@ -39,8 +41,17 @@ class Adapter:
             max_buffer_bytes=min(limits["max-storage-buffer-binding-size"], limits["max-buffer-size"]) & -4,
         )
 
+    def check_process(self) -> None:
+        """A driver's threads do not survive a fork, and a child would wait for them for ever."""
+        if os.getpid() != self._process:
+            raise TargetError(
+                f"{self.name} was opened before this process was forked",
+                hint='start processes with multiprocessing.get_context("spawn")',
+            )
+
     def device(self) -> Any:
         """The one `GPUDevice`, with the adapter's full limits."""
+        self.check_process()
         with _opening:
             if self._device is None:
                 self._device = self._adapter.request_device_sync(label="tilery")

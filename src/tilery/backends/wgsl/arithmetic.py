@@ -27,7 +27,7 @@ def register_of(dtype: DType) -> DType:
 
 
 def expand_remainders(func: PrimFunc) -> PrimFunc:
-    """Vulkan leaves `%` of a negative number undefined, so only `legalize_scalars` may make one by a constant.
+    """Vulkan leaves `%` of a negative number undefined, so leave it to `legalize_scalars` to make one.
 
     Before:  T.truncmod(a, 3)
     After:   a - T.truncdiv(a, 3) * 3
@@ -162,6 +162,8 @@ def hide_from_fast_math(func: PrimFunc) -> PrimFunc:
                 return _opaque(node)
             case Call(op, (a, Const(0) as zero)) if op in _COMPARISONS:
                 return replace(node, args=(hide(a), zero))
+            case Call("neg", (a,)) if node.dtype == float32:
+                return replace(node, args=(_opaque(hide(a)),))
             case Call("sub" | "div" as op, (a, b)) if node.dtype == float32:
                 divisor = hide(b)
                 is_safe = isinstance(b, Const) and (op == "div" or not _is_plain(b.value))

@@ -36,7 +36,15 @@ class WgpuDriver(Driver):
         self.name, self.limits = adapter.name, adapter.limits
         self.max_dispatch = adapter.max_dispatch
         self.gpu = adapter.device()
+        self._adapter = adapter
         self._marker = self.allocate(4)
+
+    @property
+    def device(self) -> Adapter:
+        return self._adapter
+
+    def __enter__(self) -> None:
+        self._adapter.check_process()
 
     def load(self, program: Program) -> _Module:
         definitions = [entry.definition for entry in program.entries]

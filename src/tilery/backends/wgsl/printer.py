@@ -165,9 +165,9 @@ class _Printer(CPrinter):
     # Statements
 
     def statement(self, node: Stmt) -> None:
-        if self._notes_lines and node.span not in (None, self._noted):
+        if self._notes_lines and node.span and node.span != self._noted:
             self._noted = node.span
-            self.line(comment(str(node.span)))
+            self.line(comment(f'#line {node.span.line} "{node.span.file}"'))  # WGSL has no directives.
         match node:
             case Allocate(buffer):
                 if buffer.scope is not Scope.SHARED:
