@@ -130,6 +130,8 @@ def _able_to_run(target):
         require_module("cuda")
     if target.kind == "opencl":
         require(bool(devices("opencl")), "pyopencl and an OpenCL device")
+    if target.kind in ("vulkan", "webgpu"):
+        require(bool(devices(target.kind)), "wgpu and a device for it")
     if target.kind in ("hip", "metal") and not devices(target.kind):
         from support.stand_ins import standing_in
 

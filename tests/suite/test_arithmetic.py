@@ -6,6 +6,7 @@ import pytest
 
 import tilery
 import tilery.language as T
+from support.abilities import has_dtype, may_flush, widest
 from support.arrays import DTYPES, FLOATS, INTEGERS, NUMBERS, assert_same, full_range, normal
 from support.elementwise import all_pairs, assert_all
 
@@ -20,6 +21,8 @@ def edge_values(dtype):
     if dtype in FLOATS:
         info = ml_dtypes.finfo(dtype)
         extremes = [float(info.max), float(info.smallest_subnormal)]
+        if may_flush(extremes[1], dtype):
+            extremes[1] = float(info.smallest_normal)
         return np.array([0.0, -0.0, 1.0, -2.5, 0.1, np.inf, -np.inf, np.nan, *extremes]).astype(dtype)
     info = np.iinfo(dtype)
     return np.array([value % 2**64 for value in (0, 1, -1, 2, -2, 7, -7, info.min, info.max)], "u8").astype(
@@ -124,10 +127,11 @@ def test_constants_fold_to_what_run_time_gives():
         "truncdiv": (lambda *_: T.truncdiv(-7, 2), [-3]),
         "ceildiv": (lambda *_: T.ceildiv(7, -3) * 100 + T.ceildiv(-36, 5), [-207]),
         "wrap": (lambda *_: T.int8(127) + T.int8(1), [-128]),
-        "large": (lambda x, _: x + 2**40, [2**40]),
-        "limits": (lambda *_: T.min_value(T.int64), [-(2**63)]),
+        "limits": (lambda *_: T.min_value(widest("int64")), [np.iinfo(widest("int64")).min]),
     }
-    assert_all(integers, zero, zero, "int64")
+    if has_dtype("int64"):
+        integers["large"] = (lambda x, _: x + 2**40, [2**40])
+    assert_all(integers, zero, zero, widest("int64"))
     floats = {
         "rounds down": (lambda *_: T.float16(65510.0), [65504]),
         "overflows": (lambda *_: T.cast(70000.0, T.float16), [np.inf]),
@@ -140,12 +144,14 @@ def test_constants_fold_to_what_run_time_gives():
         "min_value": (lambda *_: T.min_value(T.float16), [-65504]),
         "max_value": (lambda *_: T.max_value(T.float32), [np.finfo(np.float32).max]),
     }
-    assert_all(floats, zero, zero, "float64")
+    assert_all(floats, zero, zero, widest("float64"))
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_float_arithmetic_keeps_infinities_nan_subnormals_and_minus_zero(dtype):
     a, b = all_pairs(edge_values(dtype))
+    is_kept = ~(may_flush(a * b, dtype) | may_flush(a / b, dtype))
+    a, b = a[is_kept], b[is_kept]
     x, y = a.astype(np.float64), b.astype(np.float64)
     both_zero = (x == 0) & (y == 0)  # whose maximum may have either sign
     cases = {
@@ -220,20 +226,21 @@ def test_casts_to_integers_truncate_floats_and_wrap_integers(rng, source):
     else:
         a = wide = np.resize(edge_values(source), 37)
     cases = {
-        dtype: (lambda x, _, to=dtype: T.cast(x, to), wide.astype(dtype)) for dtype in (*INTEGERS, "bool")
+        dtype: (lambda x, _, to=dtype: T.cast(x, to), wide.astype(dtype))
+        for dtype in filter(has_dtype, (*INTEGERS, "bool"))
     }
-    assert_all(cases, a, a, "int64")
+    assert_all(cases, a, a, widest("int64"))
 
 
 @pytest.mark.parametrize("source", FLOATS)
 def test_floats_beyond_an_integer_saturate(source):
     a = np.array([np.inf, -np.inf, np.nan, -2.75, 512, -512] * 3).astype(source)
     cases = {}
-    for dtype in ("int8", "uint8", "int32", "uint32", "int64"):
+    for dtype in filter(has_dtype, ("int8", "uint8", "int32", "uint32", "int64")):
         low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
         expected = [high, low, 0, max(-2, low), min(512, high), max(-512, low)] * 3
         cases[dtype] = (lambda x, _, to=dtype: T.Cast(to, x), expected)
-    assert_all(cases, a, a, "int64")
+    assert_all(cases, a, a, widest("int64"))
 
 
 @pytest.mark.parametrize("source", DTYPES)
@@ -244,8 +251,11 @@ def test_casts_to_floats_round_to_nearest_even(source):
         a = np.concatenate([a, np.array(ties).astype(source)])
     a = np.resize(a, 37)
     wide = a.astype(np.float64)
-    cases = {dtype: (lambda x, _, to=dtype: x.astype(to), wide.astype(dtype)) for dtype in FLOATS}
-    assert_all(cases, a, a, "float64")
+    cases = {
+        dtype: (lambda x, _, to=dtype: x.astype(to), wide.astype(dtype))
+        for dtype in filter(has_dtype, FLOATS)
+    }
+    assert_all(cases, a, a, widest("float64"))
 
 
 @pytest.mark.parametrize("dtype", [dtype for dtype in NUMBERS if dtype not in ("uint8", "uint16", "uint64")])

@@ -3,6 +3,7 @@ import pytest
 
 import tilery
 import tilery.language as T
+from support.abilities import has_dtype
 from support.arrays import assert_same
 
 
@@ -72,7 +73,11 @@ def test_indices_reach_past_two_to_the_31():
     # Pages that are never touched take no memory.
     a = np.zeros((3, 2**30), np.int8)
     a[2, 5] = 42
-    assert far(a, 2).tolist() == [42] * 4
+    if has_dtype("int64"):
+        assert far(a, 2).tolist() == [42] * 4
+    else:
+        with pytest.raises(tilery.TileryError, match=r"int64|32-bit"):
+            far(a, 2)
 
 
 def test_a_one_element_copy_narrows_an_integer():

@@ -3,6 +3,7 @@ import pytest
 
 import tilery
 import tilery.language as T
+from support.abilities import shared_bytes
 from support.arrays import assert_same, full_range, normal, small
 
 
@@ -37,7 +38,7 @@ def check(rng, m, n, k, dtype="float32", accum_dtype="float32", **options):
     "m, n, k", [(16, 104, 32), (1, 1, 1), (1, 70, 9), (70, 1, 9), (13, 17, 1), (7, 33, 50), (64, 64, 300)]
 )
 def test_every_row_and_column_is_computed(rng, m, n, k):
-    check(rng, m, n, k)
+    check(rng, m, n, min(k, shared_bytes() // (4 * (m + n)) - 1))
 
 
 @pytest.mark.parametrize("transpose_A, transpose_B", [(True, False), (False, True), (True, True)])
@@ -71,9 +72,10 @@ def test_clear_accum_ignores_what_the_accumulator_held(rng, scope):
 
 
 def test_int8_products_are_exact_over_the_whole_range(rng):
-    a, b = full_range(rng, (16, 2048), "int8"), full_range(rng, (2048, 16), "int8")
+    n = min(16, shared_bytes() // 4096)
+    a, b = full_range(rng, (n, 2048), "int8"), full_range(rng, (2048, n), "int8")
     a[0], b[:, 0], a[1], b[:, 1] = -128, -128, 127, 127
-    c = np.ones((16, 16), np.int32)
+    c = np.ones((n, n), np.int32)
     gemm(a, b, c, "int8", "int32")
     assert_same(c, a.astype(np.int32) @ b.astype(np.int32) + 1)
 

@@ -6,6 +6,7 @@ import pytest
 
 import tilery
 import tilery.language as T
+from support.abilities import may_flush
 from support.arrays import FLOATS
 from support.elementwise import all_pairs, apply_all, assert_all
 
@@ -29,6 +30,7 @@ def assert_within(ulps, actual, exact, name):
     dtype = actual.dtype
     info = ml_dtypes.finfo(dtype)
     expected = np.broadcast_to(exact.astype(dtype).astype(np.float64), actual.shape)
+    expected = np.where(may_flush(expected, dtype) & (actual == 0), 0, expected)
     rtol, atol = ulps * float(info.eps), ulps * float(info.smallest_subnormal)
     np.testing.assert_allclose(actual.astype(np.float64), expected, rtol=rtol, atol=atol, err_msg=name)
 
@@ -37,6 +39,7 @@ def assert_within(ulps, actual, exact, name):
 @pytest.mark.parametrize("functions", [GROWING, TRIGONOMETRIC], ids=["growing", "trigonometric"])
 def test_math_functions_are_within_a_few_ulps(rng, functions, dtype):
     a = np.concatenate([SPECIAL, rng.uniform(-1, 1, 30), rng.uniform(-12, 12, 31)]).astype(dtype)
+    a = a[~may_flush(a, dtype)]
     ours = {name: lambda x, _, name=name: getattr(T, name)(x) for name in functions}
     for name, actual in apply_all(ours, a, a, dtype).items():
         exact = functions[name](a.astype(np.longdouble if name == "sigmoid" else np.float64))
@@ -55,6 +58,7 @@ def test_math_functions_of_two_arguments(dtype):
 def test_rounding_and_classifying_are_exact(dtype):
     halves = np.arange(-7, 8) / 2
     a = np.concatenate([SPECIAL, halves, [0.49999997, -0.3, 2**23 + 1, 1e15, -1e30]]).astype(dtype)
+    a = a[~may_flush(a, dtype)]
     exact = a.astype(np.float64)
     names = ("abs", "floor", "ceil", "trunc", "round", "isnan", "isinf", "isfinite")
     cases = {name: (lambda x, _, name=name: getattr(T, name)(x), getattr(np, name)(exact)) for name in names}

@@ -3,6 +3,7 @@ import pytest
 
 import tilery
 import tilery.language as T
+from support.abilities import has_dtype
 from support.editing import in_new_process
 
 
@@ -37,6 +38,7 @@ def test_scalars_of_every_dtype(printed):
         "float32": (0.1, "0.1"),
         "float64": (1 / 3, "0.3333333333333333"),
     }
+    values = {dtype: pair for dtype, pair in values.items() if has_dtype(dtype)}
 
     @T.prim_func
     def show():
