@@ -14,12 +14,27 @@ import tilery
 import tilery.language as T
 
 
+def default_block():
+    """Tiles of 64 rows, or of 32 where shared memory is scarce."""
+    target = tilery.Target()
+    return 32 if target.is_gpu and target.max_shared_memory_per_block < 96 * 1024 else 64
+
+
 @tilery.jit(out_idx=[-1])
 def attention(
-    batch=1, heads=4, seq_len=1024, dim=64, causal=False, block_M=64, block_N=64, dtype="float32", groups=1
+    batch=1,
+    heads=4,
+    seq_len=1024,
+    dim=64,
+    causal=False,
+    block_M=None,
+    block_N=None,
+    dtype="float32",
+    groups=1,
 ):
     """softmax(Q K^T / sqrt(dim)) V on (batch, heads, seq_len, dim). `groups` heads share one of K and V."""
     assert heads % groups == 0, "groups must divide heads"
+    block_M, block_N = block_M or default_block(), block_N or default_block()
     q_shape = (batch, heads, seq_len, dim)
     kv_shape = (batch, heads // groups, seq_len, dim)
     scale = math.log2(math.e) / math.sqrt(dim)  # exp(x) is exp2(x * log2(e))

@@ -14,9 +14,16 @@ import tilery
 import tilery.language as T
 
 
+def default_block():
+    """Tiles of 64 rows, or of 32 where shared memory is scarce."""
+    target = tilery.Target()
+    return 32 if target.is_gpu and target.max_shared_memory_per_block < 96 * 1024 else 64
+
+
 @tilery.jit(out_idx=[-1])
-def flash_decoding(batch=2, heads=32, kv_heads=2, dim=64, splits=4, block_N=64, dtype="float32"):
+def flash_decoding(batch=2, heads=32, kv_heads=2, dim=64, splits=4, block_N=None, dtype="float32"):
     assert heads % kv_heads == 0, "kv_heads must divide heads"
+    block_N = block_N or default_block()
     group = heads // kv_heads
     cache_len = T.dynamic("cache_len")
     scale = math.log2(math.e) / math.sqrt(dim)

@@ -12,9 +12,18 @@ import tilery
 import tilery.language as T
 
 
+def default_block():
+    """Tiles of 64 rows, or of 32 where shared memory is scarce."""
+    target = tilery.Target()
+    return 32 if target.is_gpu and target.max_shared_memory_per_block < 96 * 1024 else 64
+
+
 @tilery.jit(out_idx=[-2, -1])
-def linear_attention(batch=1, seq_len=1024, heads=4, dim=64, dim_v=64, chunk=64, block_V=64, dtype="float32"):
+def linear_attention(
+    batch=1, seq_len=1024, heads=4, dim=64, dim_v=64, chunk=None, block_V=None, dtype="float32"
+):
     """Gives the output and the final state."""
+    chunk, block_V = chunk or default_block(), block_V or default_block()
 
     @T.prim_func
     def linear_attention_kernel(

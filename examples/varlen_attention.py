@@ -15,8 +15,15 @@ import tilery
 import tilery.language as T
 
 
+def default_block():
+    """Tiles of 64 rows, or of 32 where shared memory is scarce."""
+    target = tilery.Target()
+    return 32 if target.is_gpu and target.max_shared_memory_per_block < 96 * 1024 else 64
+
+
 @tilery.jit(out_idx=[-1])
-def varlen_attention(heads=4, dim=64, causal=True, block_M=64, block_N=64, dtype="float32"):
+def varlen_attention(heads=4, dim=64, causal=True, block_M=None, block_N=None, dtype="float32"):
+    block_M, block_N = block_M or default_block(), block_N or default_block()
     tokens, sequences = T.dynamic("tokens, sequences")
     shape = (tokens, heads, dim)
     scale = math.log2(math.e) / math.sqrt(dim)

@@ -19,6 +19,7 @@ from support.arrays import assert_close, assert_same, normal, small
 def test_attention_matches_numpy(target, rng, seq_len, dim, causal, blocks, groups, dtype):
     q = normal(rng, (2, 4, seq_len, dim), dtype)
     k, v = normal(rng, (2, 2, 4 // groups, seq_len, dim), dtype)
+    blocks = [min(block, attention.default_block()) for block in blocks]
     out = attention.attention(2, 4, seq_len, dim, causal, *blocks, dtype, groups)(q, k, v)
     assert out.dtype == dtype
     assert_close(out, attention.reference(q, k, v, causal), roundings=16 if dtype == "float32" else 2)

@@ -6,6 +6,7 @@ import pytest
 import tilery
 import tilery.language as T
 from examples import axpy, convolution, gemv, int4_matmul, matmul, split_k
+from support.abilities import shared_bytes
 from support.arrays import assert_close, assert_same, normal, small
 
 
@@ -74,7 +75,8 @@ def test_int4_matmul_matches_numpy(target, rng, dtype, k, group):
     x = small(rng, (19, k), dtype)
     packed = rng.integers(0, 256, (67, k // 2), np.uint8)
     scales = (2.0 ** rng.integers(-2, 2, (67, math.ceil(k / group)))).astype(dtype)
-    y = int4_matmul.int4_matmul(19, 67, k, group, dtype=dtype)(x, packed, scales)
+    block_K = 64 if shared_bytes() > 32768 else 32
+    y = int4_matmul.int4_matmul(19, 67, k, group, block_K=block_K, dtype=dtype)(x, packed, scales)
     assert_same(y, int4_matmul.reference(x, packed, scales, group).astype(dtype))
 
 
