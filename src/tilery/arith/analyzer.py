@@ -371,6 +371,8 @@ def _binary_bounds(op: str, a: Bounds, b: Bounds) -> Bounds | None:
         return 0, min(high for low, high in (a, b) if low >= 0)
     if op in ("bit_or", "bit_xor") and min(a[0], b[0]) >= 0:
         return 0, (1 << max(a[1], b[1]).bit_length()) - 1
+    if op == "shl" and min(a[0], b[0]) >= 0 and b[1] < 64:
+        return a[0] << b[0], a[1] << b[1]
     if op == "shr" and a[0] >= 0:
         return 0, a[1]
     return None
