@@ -68,7 +68,7 @@ class Places(NamedTuple):
 
     @property
     def cells(self) -> Array:
-        return self.slots * self.slot_cells + self.offsets
+        return np.asarray(self.slots * self.slot_cells + self.offsets)
 
 
 def fault(message: str, hint: str) -> KernelError:

@@ -5,15 +5,16 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from tilery import kernel
+import tilery.kernel
 from tilery.errors import ArgumentError
 from tilery.ir import PrimFunc
+from tilery.kernel import IRModule, Kernel
 from tilery.targets.target import TargetLike
 
 
 @dataclass(frozen=True)
 class DeviceModule:
-    kernel: kernel.Kernel
+    kernel: Kernel
 
     def inspect_source(self, fmt: str = "") -> str:
         if fmt not in ("", "cu", "ptx"):
@@ -25,7 +26,7 @@ class DeviceModule:
 class Executable:
     """Call it, or `executable["main"]`, as you would its `kernel`. It is its own host module, `mod`."""
 
-    kernel: kernel.Kernel
+    kernel: Kernel
     name: str
 
     @property
@@ -42,15 +43,15 @@ class Executable:
     def __call__(self, *arguments: Any) -> Any:
         return self.kernel(*arguments)
 
-    def __getitem__(self, name: str) -> kernel.Kernel:
+    def __getitem__(self, name: str) -> Kernel:
         if name not in ("main", self.name):
             raise KeyError(name)
         return self.kernel
 
 
 def compile(
-    mod: kernel.IRModule | PrimFunc, target: TargetLike = None, *, tir_pipeline: str | None = "default"
+    mod: IRModule | PrimFunc, target: TargetLike = None, *, tir_pipeline: str | None = "default"
 ) -> Executable:
     """Compile a module's "main", or its only function. `tir_pipeline` has no effect."""
-    compiled = kernel.compile(mod, target=target)
-    return Executable(compiled, (mod.entry() if isinstance(mod, kernel.IRModule) else mod).name)
+    compiled = tilery.kernel.compile(mod, target=target)
+    return Executable(compiled, (mod.entry() if isinstance(mod, IRModule) else mod).name)

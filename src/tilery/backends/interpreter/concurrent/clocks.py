@@ -71,6 +71,9 @@ class Clocks:
     def times_of(self, stamps: Array) -> Array:
         return (stamps >> _TIME_SHIFT) - self.start
 
+    def event_of(self, stamp: Array) -> Event:
+        return self.events[int(self.times_of(stamp))]
+
     def is_behind(self, stamps: Array, actors: Array | int) -> Array:
         """Whether each of `stamps` is ordered before what `actors` do now."""
         earlier = actors_of(stamps)

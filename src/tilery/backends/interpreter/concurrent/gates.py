@@ -5,7 +5,7 @@ Threads that have exited are not waited for, except by a count.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -22,15 +22,15 @@ class _Gate:
     present: Array
     count: int = 0
     arrivals: int = 0
-    clock: Array | None = None
+    clock: Array = field(default_factory=lambda: NEVER)
     is_open: bool = False
 
 
-def _meet(member: Member, parties: list[Array]) -> Wait:
+def _meet(member: Member, parties: list[Array], orders_memory: bool = True) -> Wait:
     """The running threads of each party wait for the rest of it."""
     gates = []
     for party in parties:
-        gate = member.gates.setdefault(party.tobytes(), _Gate(np.zeros_like(party)))
+        gate = member.gates.setdefault((party.tobytes(), orders_memory), _Gate(np.zeros_like(party)))
         gate.present |= member.running & party
         gates.append((gate, party))
 
@@ -39,15 +39,16 @@ def _meet(member: Member, parties: list[Array]) -> Wait:
         for gate, party in gates:
             if not gate.is_open and not (party & ~gate.present & ~member.exited).any():
                 gate.is_open = True
-                del member.gates[party.tobytes()]
-                member.meet(party)
+                del member.gates[party.tobytes(), orders_memory]
+                if orders_memory:
+                    member.meet(party)
             if gate.is_open:
                 passing |= gate.present
         return passing & waiting
 
     def describe(waiting: Array) -> str:
         gate, party = next(each for each in gates if not each[0].is_open)
-        return f"{thread_names(party & ~gate.present & ~member.exited)} to reach the barrier"
+        return f"{thread_names(party & ~gate.present & ~member.exited)} to get here too"
 
     return Wait(poll, describe)
 
@@ -56,7 +57,7 @@ def sync_block(member: Member) -> Wait:
     return _meet(member, [np.ones_like(member.running)])
 
 
-def sync_warps(member: Member, masks: Array) -> Wait:
+def sync_warps(member: Member, masks: Array, orders_memory: bool = True) -> Wait:
     warps, lanes = np.divmod(np.arange(len(member.running)), WARP_SIZE)
     masks = masks.astype(np.int64)
     if not (masks >> lanes[member.running] & 1).all():
@@ -66,7 +67,7 @@ def sync_warps(member: Member, masks: Array) -> Wait:
             hint="set the bit of each lane that runs this line",
         )
     pairs = dict.fromkeys(zip(warps[member.running].tolist(), masks.tolist(), strict=True))
-    return _meet(member, [(warps == warp) & (mask >> lanes & 1 != 0) for warp, mask in pairs])
+    return _meet(member, [(warps == warp) & (mask >> lanes & 1 != 0) for warp, mask in pairs], orders_memory)
 
 
 def arrive_named(member: Member, barrier: int, count: int, waits: bool) -> Wait | None:
@@ -78,7 +79,7 @@ def arrive_named(member: Member, barrier: int, count: int, waits: bool) -> Wait 
         )
     gates, rest = [], np.flatnonzero(member.running)
     while len(rest):
-        gate = member.gates.setdefault(barrier, _Gate(np.zeros_like(member.running), count, clock=NEVER))
+        gate = member.gates.setdefault(barrier, _Gate(np.zeros_like(member.running), count))
         if gate.count != count:
             raise KernelError(
                 f"this counts {count} threads at the named barrier {barrier}, and others {gate.count}",

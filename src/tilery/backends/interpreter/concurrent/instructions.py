@@ -10,7 +10,6 @@ from tilery.backends.interpreter.concurrent.team import WARP_SIZE, Member, Wait
 from tilery.backends.interpreter.expressions import evaluate
 from tilery.backends.interpreter.state import Block
 from tilery.backends.interpreter.values import Lanes, Vector
-from tilery.errors import KernelError
 from tilery.ir.evaluate import Array
 from tilery.ir.nodes import Call
 
@@ -37,7 +36,7 @@ def run(block: Block, call: Call, lanes: Lanes) -> Wait | None:
         case "sync_warp" if member.cluster.is_thread_level:
             return gates.sync_warps(member, args[0])
         case "sync_named" | "arrive_named":
-            return _named(member, *args, waits=op == "sync_named")
+            return _named(member, args[0], args[1], waits=op == "sync_named")
         case "cluster_arrive":
             gates.arrive_in_cluster(member, is_relaxed=bool(args[0][0]))
         case "cluster_wait":
@@ -66,7 +65,7 @@ def _named(member: Member, barriers: Array, counts: Array, waits: bool) -> Wait 
     member.running = running
 
     def poll(waiting: Array) -> Array:
-        return np.any([wait.poll(waiting & threads) for wait, threads in found], axis=0)
+        return np.asarray(np.any([wait.poll(waiting & threads) for wait, threads in found], axis=0))
 
     def describe(waiting: Array) -> str:
         return next(wait.describe(waiting) for wait, threads in found if (waiting & threads).any())
@@ -76,7 +75,8 @@ def _named(member: Member, barriers: Array, counts: Array, waits: bool) -> Wait 
 
 def _mbarrier(block: Block, member: Member, op: str, addresses: Array, *args: Array) -> Wait | None:
     if op == "mbarrier_init":
-        return mbarriers.initialise(block, member, addresses, args[0])  # type: ignore[func-returns-value,no-any-return]
+        mbarriers.initialise(block, member, addresses, args[0])
+        return None
     if op == "mbarrier_wait":
         return mbarriers.wait(block, member, addresses, args[0])
     may_be_remote = op in ("mbarrier_arrive", "mbarrier_arrive_expect") and bool(args[-1][0])
@@ -92,16 +92,10 @@ def _mbarrier(block: Block, member: Member, op: str, addresses: Array, *args: Ar
     return None
 
 
-def elect(member: Member) -> Vector:
-    """The lowest lane of each warp, as on the devices that exist."""
-    warps = np.arange(len(member.running)) // WARP_SIZE
-    if np.isin(warps[~member.running & ~member.exited], warps[member.running]).any():
-        raise KernelError(
-            "only some lanes of a warp reach T.ptx.elect_sync, and it waits for all of them",
-            kind="deadlock",
-            hint="call it where the warp has not diverged",
-        )
-    present = np.flatnonzero(member.running)
+def elect(member: Member) -> tuple[Vector, Wait]:
+    """The lowest lane of each warp, once all of its lanes are here."""
+    alive = np.flatnonzero(~member.exited)
     elected = np.zeros_like(member.running)
-    elected[present[np.unique(warps[present], return_index=True)[1]]] = True
-    return Vector(elected)
+    elected[alive[np.unique(alive // WARP_SIZE, return_index=True)[1]]] = True
+    every_lane = np.full(int(member.running.sum()), (1 << WARP_SIZE) - 1)
+    return Vector(elected), gates.sync_warps(member, every_lane, orders_memory=False)

@@ -131,7 +131,7 @@ def find(
             _require_own(member, key[1], name)
         barrier, actors = cluster.mbarriers.get(key), member.actors(threads)
         if barrier is None or not cluster.clocks.is_behind(barrier.initialised, actors).all():
-            span = barrier and cluster.clocks.events[int(cluster.clocks.times_of(barrier.initialised))].span
+            span = cluster.clocks.event_of(barrier.initialised).span if barrier else None
             raise _uninitialised(name, span, is_remote=key[1] != member.rank)
         if barrier.owner is not member and cluster.is_thread_level:
             visit(barrier.owner, cluster.clocks.stamp(actors, member.event(block.span)), name.split("[")[0])

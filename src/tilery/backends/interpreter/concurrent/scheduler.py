@@ -1,7 +1,7 @@
 """Runs the blocks of a cluster together, until all have ended or none can go on.
 
-In each block the task that is furthest behind runs first, so threads that parted meet again as soon as
-they can, and get ahead of others only while those wait.
+Blocks and roles take turns, statement by statement. Within one, the task that is furthest behind runs
+first, so threads that parted meet again as soon as they can, and get ahead only while the others wait.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ from tilery.ir.nodes import Buffer, Launch, Scope, Stmt, Var
 from tilery.ir.traversal import walk
 
 _CONTROL = (nodes.If, nodes.For, nodes.While, nodes.Section, nodes.Break, nodes.Continue)
-# A loop of a thread-level launch may spin on memory, so others get a turn after this many iterations.
+# A loop of a thread-level launch may spin on memory, so it goes last after this many iterations.
 _SPINS = 64
 _MOST_LISTED = 8
 
@@ -54,7 +54,7 @@ class Scheduler:
         cluster = Cluster(self._launch, self._time)
         tasks = {member: [self._start(member, position)] for member in cluster.members}
         while tasks:
-            has_moved = [self._run_block(member, each) for member, each in tasks.items()]
+            has_moved = [self._take_turn(member, each) for member, each in tasks.items()]
             tasks = {member: each for member, each in tasks.items() if each}
             if tasks and not any(has_moved) and not self._release_one(tasks):
                 raise self._deadlock(tasks)
@@ -71,20 +71,25 @@ class Scheduler:
         frame = Frame(launch, launch.body, 0, 0, len(block.values), len(block.views))
         return Task(block, self._threads, [frame])
 
-    def _run_block(self, member: Member, tasks: list[Task]) -> bool:
-        """Run until every task has ended or waits, and say whether any moved."""
-        has_moved = False
-        spinning: list[Task] = []
-        while True:
-            self._tidy(member, tasks)
-            task = next(
-                (each for each in tasks if each not in spinning and self._move(member, each, tasks)), None
-            )
-            if task is None:
-                return has_moved
-            has_moved, frame = True, task.frames[-1]
-            if isinstance(frame.owner, nodes.While) and frame.index == 0 and (frame.turn + 1) % _SPINS == 0:
-                spinning += [task] * member.cluster.is_thread_level
+    def _take_turn(self, member: Member, tasks: list[Task]) -> bool:
+        """Move one task of each role by one statement, and say whether any moved or ended."""
+        count, served = len(tasks), set()
+        self._tidy(member, tasks)
+        has_moved = len(tasks) < count
+        for task in sorted(tasks, key=lambda task: task.demotions):
+            site = self._sites.get(id(task.statement))
+            role = site.role if site else 0
+            if role not in served and self._move(member, task, tasks):
+                served.add(role)
+                has_moved = True
+                self._note_spin(member, task, tasks)
+        return has_moved
+
+    def _note_spin(self, member: Member, task: Task, tasks: list[Task]) -> None:
+        frame = task.frames[-1]
+        repeats = isinstance(frame.owner, nodes.While) and frame.index == 0
+        if repeats and frame.turn % _SPINS == _SPINS - 1 and member.cluster.is_thread_level:
+            task.demotions = 1 + max(each.demotions for each in tasks)
 
     def _tidy(self, member: Member, tasks: list[Task]) -> None:
         """Drop the tasks that have ended, order the others, and merge those that are at one place."""
@@ -105,7 +110,7 @@ class Scheduler:
         site = self._sites.get(id(task.statement))
         if site is None or not site.gathers:
             return None
-        behind = tasks[: tasks.index(task)]
+        behind = [each for each in tasks if each is not task and each.place <= task.place]
         return next(
             (
                 each
@@ -129,7 +134,7 @@ class Scheduler:
             return False
         node = task.statement
         site = self._sites.get(id(node))
-        member.running, member.in_role = task.threads, site is not None and site.in_role
+        member.running, member.in_role = task.threads, site is not None and site.role != 0
         task.block.span = task.span
         try:
             return (
@@ -172,7 +177,7 @@ class Scheduler:
             case nodes.Evaluate(call):
                 task.wait = instructions.run(block, call, lanes)
             case nodes.Bind(var, nodes.Call("elect")):
-                block.values[var] = instructions.elect(member)
+                block.values[var], task.wait = instructions.elect(member)
             case nodes.Copy() if not node.is_plain:
                 task.wait = transfers.copy(block, member, node, lanes)
             case nodes.Gemm(is_async=True):

@@ -48,7 +48,7 @@ class Site(NamedTuple):
     """A statement of a tile-level launch, without its bodies."""
 
     threads: Array  # those that could reach it
-    in_role: bool  # under a branch that parts the threads, and that has barriers of its own
+    role: int  # names the outermost arm that parts the threads and has barriers of its own; else 0
     is_certain: bool  # all of `threads` reach it, if one does
     gathers: bool = False  # the threads run it in lockstep, since they could tell the difference
     is_divided: bool = False  # they share it, so it must not run twice
@@ -61,7 +61,7 @@ class Survey:
         self._static = set(launch.thread_vars)
         if not launch.thread_level:
             self._variance = Variance(launch)
-            self._body(launch.body, Site(np.ones(threads.shape, bool), False, True))
+            self._body(launch.body, Site(np.ones(threads.shape, bool), 0, True))
 
     def _body(self, body: Body, site: Site) -> None:
         for node in body:
@@ -70,7 +70,7 @@ class Survey:
             known = self.sites.get(id(node))  # One node may stand in several places.
             threads = site.threads if known is None else known.threads | site.threads
             self.sites[id(node)] = Site(
-                threads, site.in_role, site.is_certain and not known, gathers, is_divided
+                threads, site.role, site.is_certain and not known, gathers, is_divided
             )
             for inner, inner_site in self._bodies(node, site):
                 self._body(inner, inner_site)
@@ -85,7 +85,10 @@ class Survey:
                 is_certain = site.is_certain and (not varies or self._is_static(condition))
                 for body, holds in ((then_body, True), (else_body, False)):
                     threads = site.threads & self._possible(condition, holds)
-                    yield body, Site(threads, site.in_role or (varies and _synchronizes(body)), is_certain)
+                    yield (
+                        body,
+                        Site(threads, site.role or id(body) * (varies and _synchronizes(body)), is_certain),
+                    )
             case nodes.For() | nodes.While():
                 diverges = self._variance.loop_diverges(node)
                 yield node.body, site._replace(is_certain=site.is_certain and not diverges)

@@ -39,6 +39,7 @@ class Task:
     def __init__(self, block: Block, lanes: Lanes, frames: list[Frame]) -> None:
         self.block, self.frames = block, frames
         self.wait: Wait | None = None
+        self.demotions = 0  # A task with more runs only when the others cannot.
         self._run_on(lanes)
 
     def _run_on(self, lanes: Lanes) -> None:

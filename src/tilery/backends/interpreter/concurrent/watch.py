@@ -178,7 +178,7 @@ class Watch:
             return False
         _, firsts, inverse = np.unique(cells, return_index=True, return_inverse=True)
         rivals = firsts[inverse]
-        is_shared = actors != actors[rivals]
+        is_shared: Array = actors != actors[rivals]
         if (clashes := is_shared & (new != new[rivals])).any():
             stamps = member.cluster.clocks.stamp(actors[rivals][clashes], member.event(span))
             self._report(member, span, Use.STORE, Use.STORE, cells[clashes], stamps, actors[clashes])
@@ -198,7 +198,7 @@ class Watch:
         cluster = member.cluster
         for at in np.unique(stamps, return_index=True)[1]:
             event, other = (
-                cluster.clocks.events[int(cluster.clocks.times_of(stamps[at]))],
+                cluster.clocks.event_of(stamps[at]),
                 int(actors_of(stamps[at])),
             )
             is_remote = other // cluster.actors_per_block != member.rank
@@ -261,8 +261,9 @@ def check_exit(member: Member) -> None:
     if (late := cluster.clocks.times_of(member.visits) >= known).any():
         actor = int(late.argmax())
         raise KernelError(
-            f"{cluster.actor_name(actor)} uses the shared memory{member.suffix}, which may have exited by then",
+            f"{cluster.actor_name(actor)} uses the shared memory{member.suffix}, "
+            "which may have exited by then",
             kind="out_of_bounds",
             hint=_KEEP_ALIVE,
-            span=cluster.clocks.events[int(cluster.clocks.times_of(member.visits[actor]))].span,
+            span=cluster.clocks.event_of(member.visits[actor]).span,
         )
