@@ -22,6 +22,14 @@ def main():
         np.testing.assert_array_equal(args[2], a.astype(np.float32) @ b.astype(np.float32))
         counts = f"{report.instructions.total()} warp instructions, {report.bank_conflicts} bank conflicts"
         print(f"tile {tile}x{tile}x32: {seconds:.2f} s for {counts}")
+    c = np.zeros((SIZE, SIZE // 2), np.float16)
+    for _ in range(2):  # The first launch has Triton's own time.
+        start = time.perf_counter()
+        sizes = {"M": SIZE, "N": SIZE // 2, "K": SIZE}
+        kernels["launch"](kernels["matmul_in_roles"], SIZE // 128, [a, b[: SIZE // 2], c], arch=90, **sizes)
+        seconds = time.perf_counter() - start
+    np.testing.assert_array_equal(c, a.astype(np.float32) @ b[: SIZE // 2].astype(np.float32).T)
+    print(f"sm_90a, a producer and two consumers, half the columns: {seconds:.2f} s")
 
 
 if __name__ == "__main__":

@@ -82,8 +82,8 @@ CASES = {
         "race", "bulk copy", LOADED.format(512, "LOAD(d, x, 512, 0)", "$"), "WAIT(0, 0)", "SYNC", T,
     ),
     "a parity that passes at once": (
-        "deadlock", "no wait has seen phase 0 end", LOADED.format(512, "LOAD(d, x, 512, 0)", "SYNC WAIT(0, $)"),
-        "0", "1", T,
+        "deadlock", "no wait has seen phase 0 end",
+        LOADED.format(512, "LOAD(d, x, 512, 0)", "SYNC WAIT(0, $)"), "0", "1", T,
     ),
     "a size in elements": (
         "misaligned", "not a multiple of 16", LOADED.format(512, "LOAD(d, x, $, 0)", "WAIT(0, 0)"), "512",

@@ -119,3 +119,28 @@ def test_a_branch_through_a_table():
 def test_findings_use_the_names_that_they_are_given():
     with pytest.raises(ptxsim.SimulationError, match="of Out, which has 2"):
         run(args=[np.zeros(1, np.float16), np.float32(2)], names=["Out", "value"])
+
+
+def test_arithmetic_that_is_batched_keeps_its_order():
+    rng, names = np.random.default_rng(0), [f"%f{i}" for i in range(6)]
+    values, lines = dict(zip(names, np.arange(6, dtype=np.float32), strict=True)), []
+    for i in range(300):
+        d, a, b = rng.choice(names, 3)
+        text, value = [
+            (f"sub.f32 {d}, {a}, {b};", values[a] - values[b]),
+            (f"add.f32 {d}, {a}, 1.5;", values[a] + 1.5),
+            (f"@%never add.f32 {d}, {a}, {b};", values[d]),
+            (f"bra L{i}; add.f32 {d}, {a}, {b}; L{i}:", values[d]),
+            (f"mov.f32 {d}, {a};", values[a]),
+        ][rng.choice(5, p=[0.4, 0.4, 0.05, 0.05, 0.1])]
+        values[d] = value
+        lines.append(text)
+    starts = "".join(f"mov.f32 {name}, {i}.0;" for i, name in enumerate(names))
+    stores = "".join(f"st.f32 [%out + {4 * i}], {name};" for i, name in enumerate(names))
+    ptx = f""".entry k(.param .u64 out) {{
+        .reg .f32 %f<6>; .reg .b64 %out; .reg .pred %never;
+        ld.param.u64 %out, [out]; mov.pred %never, 0; {starts} {"".join(lines)} {stores}
+    }}"""
+    out = np.zeros(6, np.float32)
+    ptxsim.run(ptx, "k", 1, 1, [out])
+    assert out.tolist() == list(values.values())

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from tilery.errors import ArgumentError, Span, remember_lines
+from tilery.ptxsim.batching import batch_arithmetic
 from tilery.ptxsim.block import Block, Cluster, Instruction, Launch, Shape, coordinates
 from tilery.ptxsim.decoding import Program
 from tilery.ptxsim.instructions import DECODERS
@@ -100,6 +101,7 @@ def run_entry(
         for statement in entry.statements:
             program.decode(statement, DECODERS)
         watch_registers(program)
+        batch_arithmetic(program.instructions)
         _run_clusters(program)
     return _report(program.instructions)
 

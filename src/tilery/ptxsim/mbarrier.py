@@ -88,7 +88,7 @@ def find(
         barrier, who = _table(piece.home).get(int(piece.addresses[0])), piece.threads
         if barrier is None:
             problem = "is not initialized"
-        elif (piece.region.data[piece.places[0]] != _SEAL).any():
+        elif (piece.peek()[0] != _SEAL).any():
             problem = "has been overwritten"
         elif not (knows := block.ordering.have_passed(who, *barrier.birth)).all():
             problem, who = "may not be initialized yet", who[~knows]

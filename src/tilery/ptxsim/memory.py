@@ -13,7 +13,7 @@ from tilery.errors import Span
 from tilery.ptxsim.block import WARP, Block, Instruction, Slot, Visit
 from tilery.ptxsim.faults import SimulationError
 from tilery.ptxsim.ordering import IN_FLIGHT
-from tilery.ptxsim.races import Access, Engine, Race
+from tilery.ptxsim.races import Access, Engine, Places, Race
 from tilery.ptxsim.regions import DYNAMIC_SHARED, RANK_SHIFT, WINDOWS, Region
 from tilery.ptxsim.scalars import Array
 
@@ -53,10 +53,10 @@ class Pointer(NamedTuple):
 
     def addresses(self, block: Block, threads: Array) -> Array:
         block.require_defined(self.base, threads, "makes an address from")
-        addresses = block.get(self.base)[threads].astype(np.int64) + self.offset
-        if self.base.type.bits < 64:
-            addresses &= 0xFFFFFFFF
-        return addresses + _window(self.space)
+        addresses = block.get(self.base)[threads]
+        # The sum wraps at the register's width.
+        addresses += self.offset % (1 << self.base.type.bits)
+        return addresses.astype(np.int64) + _window(self.space)
 
 
 class Piece(NamedTuple):
@@ -67,8 +67,7 @@ class Piece(NamedTuple):
     region: Region
     threads: Array
     addresses: Array
-    places: Array
-    """Indices into the region's bytes, a row for each thread."""
+    places: Places
     home: Block
     """The block whose memory it is. `addresses` are as that block sees them."""
     chosen: Array | slice
@@ -84,20 +83,21 @@ class Piece(NamedTuple):
 
     def peek(self) -> tuple[Array, Array | None]:
         """The bytes, and their undefined bits if there are any."""
-        undefined = None if self.region.undefined is None else self.region.undefined[self.places]
-        return self.region.data[self.places], undefined if undefined is not None and undefined.any() else None
+        undefined = None if self.region.undefined is None else self.places.take(self.region.undefined)
+        is_spoilt = undefined is not None and np.count_nonzero(undefined)
+        return self.places.take(self.region.data), undefined if is_spoilt else None
 
     def write(self, data: Array, undefined: Array | None, scope: str | None = None) -> Access | None:
         region = self.region
-        access = self.record(changed := region.data[self.places] != data, scope)
-        region.data[self.places] = data
+        access = self.record(changed := self.places.take(region.data) != data, scope)
+        self.places.put(region.data, data)
         if region.undefined is not None:
-            region.undefined[self.places] = 0 if undefined is None else undefined
-        if access and scope is None and (lost := (region.data[self.places] != data).any(axis=1)).any():
-            loser = int(lost.argmax())
+            self.places.put(region.undefined, 0 if undefined is None else undefined)
+        if access and scope is None and np.count_nonzero(lost := self.places.take(region.data) != data):
+            loser = int(lost.any(axis=1).argmax())
             rivals = (self.addresses == self.addresses[loser]) & (data != data[loser]).any(axis=1)
             raise self._race_error(access, Race(int(rivals.argmax()), access, loser))
-        self.block.launch.changes += bool(changed.any())
+        self.block.launch.changes += bool(np.count_nonzero(changed))
         return access
 
     def record(self, changed: Array | None, scope: str | None) -> Access | None:
@@ -116,7 +116,7 @@ class Piece(NamedTuple):
             actors = np.full(count, engine.agent)
         access = Access(
             self.instruction.span, block.index, timeline.cluster, self.threads, self.addresses,
-            self.places.shape[1], writes, scope, engine, actors, times, now, IN_FLIGHT if engine else now,
+            self.places.size_bytes, writes, scope, engine, actors, times, now, IN_FLIGHT if engine else now,
         )  # fmt: skip
         # A block may learn that an atomic has reached it from the value alone.
         if self.home is not block and not (scope and writes):
@@ -137,7 +137,7 @@ class Piece(NamedTuple):
             self.instruction.global_sectors += len(set((sectors * WARP + self.threads // WARP).tolist()))
         elif self.region.space == "shared" and not (self.engine and self.engine.has_own_proxy):
             # Only the pattern matters, and most loops repeat theirs.
-            unit = max(self.places.shape[1], BANK_BYTES)
+            unit = max(self.places.size_bytes, BANK_BYTES)
             units = self.addresses // unit
             pattern = self.threads.astype(np.int64).tobytes(), (units - units[0]).tobytes()
             self.instruction.bank_conflicts += _bank_conflicts(*pattern, unit)
@@ -210,8 +210,7 @@ def locate_addresses(
             )
         if region.space == "local":
             offsets = offsets + who * region.size_bytes
-        places = offsets[:, None] + np.arange(size_bytes)
-        yield Piece(block, instruction, region, who, where, places, home, chosen)
+        yield Piece(block, instruction, region, who, where, Places(offsets, size_bytes), home, chosen)
 
 
 def _split(
@@ -220,7 +219,7 @@ def _split(
     """Which accesses fall in each region, the block that has it, and their addresses there."""
     if not block.regions:
         raise _out_of_bounds(block, space, threads[0], int(addresses[0]), size_bytes)
-    low, high = int(addresses.min()), int(addresses.max()) + size_bytes
+    low, high = int(addresses[addresses.argmin()]), int(addresses[addresses.argmax()]) + size_bytes
     region = block.regions[bisect_right(block.bases, low) - 1]
     if region.holds(low, high) and _reaches(space, region):
         yield slice(None), block, region, addresses

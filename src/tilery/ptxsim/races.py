@@ -6,6 +6,7 @@ ones that it displaced and that may still matter. So no reader is forgotten, how
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -72,6 +73,34 @@ class Access:
         return ordered
 
 
+class Places:
+    """A run of `size_bytes` at each of `offsets`, in any array that has an element for each byte of a region."""
+
+    __slots__ = ("offsets", "size_bytes")
+
+    def __init__(self, offsets: Array, size_bytes: int) -> None:
+        self.offsets, self.size_bytes = offsets, size_bytes
+
+    def _runs(self, array: Array) -> Array:
+        """Each run as one element, which NumPy indexes many times faster than a row."""
+        count, step = len(array) - self.size_bytes + 1, array.itemsize
+        return np.ndarray((count,), _opaque(self.size_bytes * step), array, 0, (step,))
+
+    def take(self, array: Array) -> Array:
+        return np.asarray(self._runs(array)[self.offsets].view(array.dtype).reshape(-1, self.size_bytes))
+
+    def put(self, array: Array, rows: Array | int) -> None:
+        runs = self._runs(array)
+        if isinstance(rows, int):
+            rows = np.full(self.size_bytes, rows, array.dtype)
+        runs[self.offsets] = np.ascontiguousarray(rows, array.dtype).view(runs.dtype).ravel()
+
+
+@functools.cache
+def _opaque(size_bytes: int) -> np.dtype[np.void]:
+    return np.dtype((np.void, size_bytes))
+
+
 class Race(NamedTuple):
     later_index: int
     earlier: Access
@@ -80,9 +109,6 @@ class Race(NamedTuple):
 
 
 def _distinct(numbers: Array) -> list[int]:
-    low, high = int(numbers.min()), int(numbers.max())
-    if low == high:
-        return [low] if low else []
     flat = numbers.ravel()
     return sorted({int(flat[0]), *flat[1:][flat[1:] != flat[:-1]].tolist()} - {0})
 
@@ -106,27 +132,31 @@ class Shadow:
         self.accesses: dict[int, Access] = {}
         self.last: dict[tuple[bool, bool], Array] = defaultdict(lambda: np.zeros(size_bytes, np.int32))
 
-    def record(self, access: Access, places: Array, changed: Array | None, ordering: Ordering) -> Race | None:
+    def record(
+        self, access: Access, places: Places, changed: Array | None, ordering: Ordering
+    ) -> Race | None:
         """Note `access` to the bytes `places`. `changed` marks those that a write gives a new value."""
         is_strong = access.scope == "gpu" or (self.is_shared and access.scope is not None)
         own_class = (access.writes, is_strong)
         tolerated: list[int] = []
         for (writes, strong), last in self.last.items():
             if (writes or access.writes) and not (strong and is_strong):
-                found = self._search(_distinct(last[places]), access, changed if writes else None, ordering)
+                found = self._search(
+                    _distinct(places.take(last)), access, changed if writes else None, ordering
+                )
                 if isinstance(found, Race):
                     return found
                 if (writes, strong) == own_class:
                     tolerated = found
                 elif access.writes and access.scope is None and not writes:
-                    last[places] = 0
+                    places.put(last, 0)
         last = self.last[own_class]
-        access.displaced = tuple(tolerated if own_class == (True, False) else _distinct(last[places]))
+        access.displaced = tuple(tolerated if own_class == (True, False) else _distinct(places.take(last)))
         access.is_plain = not access.engine and all(
             earlier.is_plain and earlier.block == access.block
             for earlier in map(self.accesses.__getitem__, access.displaced)
         )
-        last[places] = number = len(self.accesses) + 1
+        places.put(last, number := len(self.accesses) + 1)
         self.accesses[number] = access
         return None
 

@@ -130,7 +130,7 @@ def _two_sum(a: Array, b: Array) -> tuple[Array, Array]:
 def sticky_sum(a: Array, b: Array) -> Array:
     """`a + b` rounded to odd, after which a rounding to fewer bits acts as if on the exact sum."""
     total, error = _two_sum(a, b)
-    if not error.any():
+    if not np.count_nonzero(error):
         return total
     moves = (np.abs(error) > 0) & (total.view(np.uint64) & 1 == 0)
     return np.where(moves, np.nextafter(total, np.copysign(np.inf, error)), total)

@@ -29,7 +29,7 @@ class _Reader:
         where = np.array([self.thread]), np.array([address], np.int64)
         (piece,) = locate_addresses(self.block, self.instruction, None, *where, size_bytes)
         length = min(piece.region.base + piece.region.size_bytes - int(piece.addresses[0]), 1 << 16)
-        return piece.region.data[piece.places[0, 0] :][:length].tobytes()
+        return piece.region.data[piece.places.offsets[0] :][:length].tobytes()
 
     def text(self, address: int) -> str:
         return self.rest(address, 1).partition(b"\0")[0].decode(errors="replace") if address else "(null)"

@@ -58,7 +58,7 @@ def _copy_step(form: Form, target: Pointer, source: Pointer, size_bytes: int, le
                 message = f"{block.name_thread(threads[0])} reads {count} bytes for a copy of {size_bytes}"
                 raise SimulationError(message, kind="out_of_bounds")
             for piece in locate(block, instruction, source, threads, count, alignment=size_bytes):
-                data[piece.threads, :count] = piece.region.data[piece.places]
+                data[piece.threads, :count] = piece.peek()[0]
                 block.copies.begin(piece.through(_ENGINE).record(None, None))
         for piece in locate(block, instruction, target, active.threads, size_bytes):
             block.copies.begin(piece.through(_ENGINE).write(data[piece.threads], None))

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from tilery.ptxsim.batching import Arithmetic
 from tilery.ptxsim.block import Step
 from tilery.ptxsim.decoding import Decoder, Form, compute
 from tilery.ptxsim.scalars import (
@@ -62,7 +63,10 @@ def _step(form: Form, type: Type, function: Callable[..., Any], arity: int, roun
     if type is F64 and rounding != "rn":
         raise form.refuse("in float64, only a sum has a choice of rounding")
     apply = on_bits(function, type, rounding, bool(form.take("ftz")))
-    return compute(apply, [form.destination(type)], form.sources(*[type] * arity), spread)
+    result, sources = form.destination(type), form.sources(*[type] * arity)
+    return Arithmetic(
+        form.statement.spelling, apply, result, sources, compute(apply, [result], sources, spread)
+    )
 
 
 def _arithmetic(form: Form) -> Step:

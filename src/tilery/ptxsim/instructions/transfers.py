@@ -69,6 +69,8 @@ def gather(
     block: Block, pieces: list[Piece], size_bytes: int, scope: str | None = None
 ) -> tuple[Array, Array | None]:
     """The bytes that each thread of the block reads, and their undefined bits if there are any."""
+    if pieces and len(pieces[0].threads) == block.width:
+        return pieces[0].read(scope)
     data, undefined = np.zeros((block.width, size_bytes), np.uint8), None
     for piece in pieces:
         data[piece.threads], bits = piece.read(scope)
@@ -96,11 +98,12 @@ def _load(form: Form) -> Step:
             for piece in pieces:
                 block.ordering.observe(piece.threads, _sync_keys(piece), scope, acquires)
         data, undefined = gather(block, pieces, size_bytes, scope)
+        values = data.view(type.dtype).T.copy()
         for i, result in enumerate(results):
             bits = (
                 None if undefined is None else Undefined(undefined.view(type.dtype)[:, i], instruction.span)
             )
-            block.put(result, data.view(type.dtype)[:, i].copy(), active, bits)
+            block.put(result, values[i], active, bits)
 
     return step
 
@@ -170,9 +173,12 @@ def _atomic(form: Form) -> Step:
         keys = _sync_keys(piece)
         if results:
             block.ordering.observe(piece.threads, keys, scope, acquires)
-        piece.record(np.ones(piece.places.shape, bool), scope)
+        piece.record(np.ones((len(piece.threads), size_bytes), bool), scope)
         for turn, chosen in enumerate(_turns(piece.addresses)):
-            threads, places = piece.threads[chosen], piece.places[chosen]
+            threads, places = (
+                piece.threads[chosen],
+                piece.places.offsets[chosen, None] + np.arange(size_bytes),
+            )
             olds[threads] = old = region.data[places].view(type.dtype).ravel()
             new = combine(old, *(block.get(source)[threads] for source in sources)).astype(type.dtype)
             region.data[places] = new.view(np.uint8).reshape(places.shape)
