@@ -16,6 +16,7 @@ from tilery.ir import (
     BufferLoad,
     BufferStore,
     Copy,
+    CopyMode,
     Expr,
     Fill,
     For,
@@ -35,6 +36,7 @@ from tilery.ir.traversal import map_children, rewrite
 
 ElementOp = Copy | Fill | Reduce | Scan
 _Op = TypeVar("_Op", bound=Stmt)
+ASYNC_COPY = "async_copy"  # starts the name of the section of such a copy
 _ZERO = build.index(0)
 
 
@@ -47,7 +49,8 @@ def name_of(op: ElementOp | Gemm) -> str:
     if isinstance(op, Fill):
         return f"fill_{op.dst.buffer.name}"
     if isinstance(op, Copy):
-        return f"{op.atomic or 'copy'}_{op.src.buffer.name}_to_{op.dst.buffer.name}"
+        verb = ASYNC_COPY if op.mode is CopyMode.ASYNC else op.atomic or "copy"
+        return f"{verb}_{op.src.buffer.name}_to_{op.dst.buffer.name}"
     if isinstance(op, Gemm):
         return f"gemm_{op.c.buffer.name}"
     return f"{'reduce' if isinstance(op, Reduce) else 'scan'}_{op.op}_{op.src.buffer.name}"

@@ -23,6 +23,7 @@ from tilery.ir import (
     Launch,
     Node,
     Scope,
+    Section,
     Stmt,
     While,
     build,
@@ -30,6 +31,7 @@ from tilery.ir import (
 from tilery.ir.effects import accesses
 from tilery.ir.ptx import INSTRUCTIONS
 from tilery.ir.traversal import Tree, children, defined_vars, walk
+from tilery.passes.tile_loops import ASYNC_COPY
 
 # Longer lists forget their indices, so that the analysis stays linear.
 _MOST_TOUCHES = 48
@@ -104,7 +106,14 @@ class TouchFinder:
             if access.writes and access.buffer.scope in (Scope.SHARED, Scope.GLOBAL)
         }
         self._awaited: dict[str, dict[tuple[object, str], Touch]] = {}
+        self._waits_for_copies = not any(
+            type(node) is Call and node.op == "mbarrier_arrive_async" for node in walk(launch.body)
+        )
         for node in walk(launch.body):
+            if _is_async_copy(node):
+                for access in (access for access in accesses(node) if access.writes):
+                    coarse = Touch(access.buffer, None, "write", Group(0, 0))
+                    self._awaited.setdefault("async_wait", {})[access.buffer, "write"] = coarse
             if type(node) is Call and (wait := completed_by(node)) not in ("", "mbarrier_wait"):
                 for touch in self._of_call(node, Group(0, 0)).begun:
                     if wait != "async_wait" or touch.kind == "write":
@@ -136,6 +145,9 @@ class TouchFinder:
                     self._under(build.call("not", condition), else_body, group),
                 )
         found = _joined(*(self.of(child, group) for child in children(tree)))
+        if _is_async_copy(tree) and self._waits_for_copies:
+            # Even what it has to store at once is read only after a wait.
+            return found._replace(ended=[touch for touch in found.ended if touch.kind == "read"])
         if isinstance(tree, For | While):
             return Touches(*(out_of_loop(touches, tree) for touches in found))
         return found
@@ -165,6 +177,10 @@ class TouchFinder:
 
     def is_touched_by(self, node: Stmt) -> bool:
         return any(access.buffer.data in self._tracked for access in accesses(node))
+
+
+def _is_async_copy(tree: Tree) -> bool:
+    return isinstance(tree, Section) and tree.name.startswith(f"{ASYNC_COPY}_")
 
 
 def _addresses(operands: tuple[Expr, ...]) -> Iterator[AddressOf]:
