@@ -70,6 +70,10 @@ ROWS: dict[str, Instruction] = {
     ),
     # The same value, which the C compiler cannot take apart.
     "opaque": Instruction("value: b32 -> b32", "mov.b32 $result, $value;", has_effect=False),
+    # Each digit of `order` picks one of the eight bytes of `low` and `high`.
+    "prmt": Instruction(
+        "low: b32, high: b32, order: b32 -> b32", "prmt.b32 $result, $low, $high, $order;", has_effect=False
+    ),
     **{f"mma_{kind}": _mma(*row, kind) for kind, row in _KINDS.items()},
     **{f"wgmma_{kind}": _wgmma(*row, kind, "b64") for kind, row in _KINDS.items()},
     **{f"wgmma_{kind}_registers": _wgmma(*row, kind, "in b32[4]") for kind, row in _KINDS.items()},

@@ -147,11 +147,11 @@ class _Hoister:
                 if address is None:
                     return call
                 arg = address
-            elif operand.kind == "global" and isinstance(arg, AddressOf):
+            elif operand.kind == "global" and isinstance(arg, AddressOf) and arg.indices[0].dtype == int32:
+                # Added in 64 bits, the constant becomes the instruction's offset.
                 fixed, steady, changing = self._split(arg, unrolled)
-                arg = replace(
-                    arg, indices=(build.call("add", _sum(steady + changing, int64), _sum(fixed, int64)),)
-                )
+                if fixed:
+                    arg = replace(arg, indices=(_add(_sum(steady + changing, int64), _sum(fixed, int64)),))
             args.append(arg)
         return replace(call, op=f"{call.op}_at", args=tuple(args))
 

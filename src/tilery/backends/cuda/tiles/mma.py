@@ -5,11 +5,12 @@ from __future__ import annotations
 from dataclasses import replace
 
 from tilery.arith import Analyzer
+from tilery.backends.cuda.tiles.byte_operands import can_interleave, load_interleaved, on_interleaved_sums
 from tilery.backends.cuda.tiles.code import WARP_SIZE, WORD_BYTES, instruction, register, repeated, total
 from tilery.backends.cuda.tiles.matrix_moves import bounds_checks, load_elements, move_matrices
 from tilery.backends.cuda.tiles.warp_grid import ROWS, Depth, Product, WarpGrid
 from tilery.backends.gpu.tiles.unit import GemmOperands, GemmPlan, Registers, Site
-from tilery.ir import Allocate, Body, Expr, Gemm, LoopKind, Region, Scope, WarpPolicy, build
+from tilery.ir import Allocate, Body, Buffer, Expr, Gemm, LoopKind, Region, Scope, WarpPolicy, build
 from tilery.layout.threads import ThreadLayout
 
 # Instructions of one warp. A longer product keeps its loop over K, to fit the instruction cache.
@@ -28,23 +29,35 @@ def plan_mma(op: Gemm, kind: str, site: Site, policy: WarpPolicy) -> GemmPlan | 
     if in_registers and (product.k % along_a.step or product.m % (ROWS * grid.down)):
         return None
 
+    interleaves = per_word == 4 and not op.transpose_b and can_interleave(op.b, grid, site.known)
+
     def emit(operands: GemmOperands) -> Body:
         a, b, c = operands.a, operands.b, operands.c
 
         def step(place: Expr, depth: int, known: Analyzer) -> Body:
             here = site._replace(known=known)
-            loads, b_words = _load(b, grid.of_b(depth, along_b), along_b, place, here)
+            if interleaves:
+                loads, b_words = load_interleaved(b, grid, place, here)
+            else:
+                loads, b_words = _load(b, grid.of_b(depth, along_b), along_b, place, here)
             if isinstance(a, Region):
                 a_loads, a_words = _load(a, grid.of_a(depth, along_a), along_a, place, here)
                 loads, a_first = a_loads + loads, total()
             else:
-                a_words, a_first = a, total((place, grid.row_steps))
+                a_words, a_first = a.buffer, total((place, grid.row_steps))
 
             def multiply(i: Expr, j: Expr, known: Analyzer) -> Body:
-                sums = register(c.buffer, total((i, 4 * grid.column_steps), (j, 4)), known, writes=True)
-                left = register(a_words.buffer, total((total(a_first, i), 4 * per_word)), known)
-                right = register(b_words.buffer, total((j, 2 * per_word)), known)
-                return (instruction(f"mma_{kind}", sums, left, right, replace(sums, writes=False)),)
+                left = register(a_words, total((total(a_first, i), 4 * per_word)), known)
+                right = register(b_words, total((j, 2 * per_word)), known)
+                place = total((i, grid.column_steps), j)
+
+                def add_to(array: Buffer, first: Expr) -> Body:
+                    sums = register(array, first, known)
+                    return (instruction(f"mma_{kind}", replace(sums, writes=True), left, right, sums),)
+
+                if interleaves:
+                    return on_interleaved_sums(c.buffer, place, known, add_to)
+                return add_to(c.buffer, total((place, 4)))
 
             def row(i: Expr, known: Analyzer) -> Body:
                 return repeated("j", grid.column_steps, known, lambda j, known: multiply(i, j, known))
@@ -60,10 +73,11 @@ def plan_mma(op: Gemm, kind: str, site: Site, policy: WarpPolicy) -> GemmPlan | 
         )
         return body + (step(build.index(steps), rest, site.known) if rest else ())
 
-    return GemmPlan(grid.of_c(), grid.of_a(product.k, along_a) if in_registers else None, emit)
+    sums = grid.of_interleaved_c() if interleaves else grid.of_c()
+    return GemmPlan(sums, grid.of_a(product.k, along_a) if in_registers else None, emit)
 
 
-def _load(tile: Region, layout: ThreadLayout, along: Depth, step: Expr, site: Site) -> tuple[Body, Registers]:
+def _load(tile: Region, layout: ThreadLayout, along: Depth, step: Expr, site: Site) -> tuple[Body, Buffer]:
     """One step of an operand, whose missing terms are zeros."""
     starts, depth = list(tile.starts), layout.shape[along.axis]
     starts[along.axis - 2] = total(starts[along.axis - 2], (step, along.step))
@@ -71,4 +85,4 @@ def _load(tile: Region, layout: ThreadLayout, along: Depth, step: Expr, site: Si
     words = build.buffer(f"{tile.buffer.name}_part", (layout.register_count,), tile.buffer.dtype, Scope.LOCAL)
     fragment = Registers(words, layout)
     loads = move_matrices("ldmatrix", part, fragment, site) if depth == along.step else None
-    return (Allocate(words), *(loads or load_elements(part, fragment, site, along.axis, depth))), fragment
+    return (Allocate(words), *(loads or load_elements(part, fragment, site, along.axis, depth))), words

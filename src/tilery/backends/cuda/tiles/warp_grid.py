@@ -11,7 +11,7 @@ from typing import NamedTuple
 from tilery.ir import Gemm, WarpPolicy, build
 from tilery.layout.threads import Digit, ThreadLayout
 
-ROWS, COLUMNS, DEPTH_BYTES = 16, 8, 32  # of one warp's instruction
+ROWS, COLUMNS = 16, 8  # of one warp's instruction
 
 
 class Product(NamedTuple):
@@ -66,6 +66,20 @@ class WarpGrid(NamedTuple):
                 Digit(2, 1, 1),
                 Digit(2, 0, 8),
                 Digit(self.column_steps, 1, COLUMNS),
+                Digit(self.row_steps, 0, ROWS * self.down),
+            ),
+        )
+
+    def of_interleaved_c(self) -> ThreadLayout:
+        """As `of_c`, where two steps take the even and the odd ones of 16 columns."""
+        pairs, stretch = self.column_steps // 2, COLUMNS * self.column_steps
+        return ThreadLayout(
+            (self.product.m, self.product.n),
+            (Digit(4, 1, 4), Digit(8, 0, 1), Digit(self.down, 0, ROWS), Digit(self.across, 1, stretch)),
+            (
+                Digit(4, 1, 1),
+                Digit(2, 0, 8),
+                Digit(pairs, 1, 2 * COLUMNS),
                 Digit(self.row_steps, 0, ROWS * self.down),
             ),
         )
