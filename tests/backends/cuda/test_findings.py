@@ -2,7 +2,6 @@
 
 import re
 import runpy
-import textwrap
 
 import numpy as np
 import pytest
@@ -67,17 +66,29 @@ def test_costs_are_counted_by_python_line():
     )
 
 
+FILL = """
+import tilery.language as T
+@T.prim_func
+def fill(A: T.Tensor(4), n: T.int32):
+    with T.Kernel(1, threads=4):
+        A[T.get_thread_binding() // n] = T.get_thread_binding()
+"""
+
+
+def test_a_file_may_have_any_name(tmp_path):
+    file = tmp_path / 'größe "?" \\n.py'
+    file.write_text(FILL)
+    settings = tilery.abi.KernelSettings(debug_symbols=True)
+    kernel = tilery.compile(runpy.run_path(str(file))["fill"], [0], target="cuda-sim", settings=settings)
+    with pytest.raises(SimulationError) as caught:
+        kernel(2)
+    assert caught.value.span == (str(file), 6)
+
+
 def test_the_cache_never_gives_stale_lines(tmp_path):
-    program = """
-        import tilery.language as T
-        @T.prim_func
-        def fill(A: T.Tensor(4), n: T.int32):
-            with T.Kernel(1, threads=4):
-                A[T.get_thread_binding() // n] = T.get_thread_binding()
-    """
     for blank_lines in (0, 3):
         file = tmp_path / f"moved_{blank_lines}.py"
-        file.write_text("\n" * blank_lines + textwrap.dedent(program))
+        file.write_text("\n" * blank_lines + FILL)
         kernel = tilery.compile(runpy.run_path(str(file))["fill"], [0], target="cuda-sim")
         assert kernel.from_cache == bool(blank_lines)
         kernel(1)

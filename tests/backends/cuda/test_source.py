@@ -110,6 +110,14 @@ def test_flags_and_the_prelude_reach_nvrtc():
         tilery.compile(program, target="cuda-sim", compile_flags="--no-such-flag")
 
 
+def test_flags_that_only_nvcc_takes_are_ignored_with_a_remark():
+    flags = (
+        "-O3 --expt-relaxed-constexpr -Xcompiler -fPIC --ptxas-options=-v,--register-usage-level=10 -DNDEBUG"
+    )
+    kernel = compiled(compile_flags=flags)
+    assert [note.split()[3] for note in kernel.remarks] == ["-O3", "--expt-relaxed-constexpr", "-Xcompiler"]
+
+
 def test_maths_is_approximate_only_on_request():
     @T.prim_func
     def program(A: T.Tensor(2)):
@@ -166,6 +174,30 @@ def test_a_mistake_in_an_edit_names_its_line():
     with pytest.raises(tilery.CompileError, match="undefined") as caught:
         kernel.with_source(kernel.kernel_source.replace("2.0f", "factor"))
     assert caught.value.span.file.startswith("<edited double_it") and "factor" in caught.value.source_text
+
+
+@pytest.mark.parametrize(
+    "old, new, message",
+    [
+        (" double_it(", " other(", "not define the kernel double_it"),
+        ("float* Y", "float* Y, int n", "has 3 par"),
+    ],
+)
+def test_an_edit_keeps_the_kernel_and_its_parameters(old, new, message):
+    kernel = compiled()
+    with pytest.raises(tilery.CompileError, match=message):
+        kernel.with_source(kernel.kernel_source.replace(old, new))
+
+
+def test_an_instruction_that_the_architecture_lacks_is_named_with_its_line():
+    @T.prim_func
+    def program():
+        with T.Kernel(1):
+            T.ir.evaluate(T.call("async_commit", dtype=T.int32))
+
+    assert "cp.async.commit_group" in tilery.compile(program, target="cuda -arch=sm_80").get_ptx()
+    with pytest.raises(tilery.CompileError, match=r"test_source\.py:\d+: .*sm_75.*cp\.async\.commit_group"):
+        tilery.compile(program, target="cuda -arch=sm_75")
 
 
 def test_a_row_becomes_a_helper_that_assembles():

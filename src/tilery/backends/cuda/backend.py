@@ -12,6 +12,7 @@ from tilery.backends.gpu.host.driver import Driver
 from tilery.backends.gpu.host.executable import GpuExecutable
 from tilery.backends.gpu.host.program import Program
 from tilery.backends.gpu.host.resources import Resources
+from tilery.backends.gpu.host.signature import parameters
 from tilery.backends.gpu.host.views import Place
 from tilery.backends.gpu.model import GpuModel
 from tilery.drivers import nvrtc
@@ -63,11 +64,14 @@ class CudaBackend(GpuBackend):
         return self.printer().symbol(definition)
 
     def compile(self, sources: Sources, definitions: Sequence[KernelDefinition]) -> dict[str, bytes]:
-        from tilery.backends.cuda.toolchain import GENERATED_FILE, build_parts
+        from tilery.backends.cuda.toolchain import GENERATED_FILE, build_parts, check_entry
 
         file = sources.edited_file or GENERATED_FILE
         remember_lines(file, sources.kernel)
-        return build_parts(sources.kernel, file, self.arch, self._flags())
+        parts = build_parts(sources.kernel, file, self.arch, self._flags())
+        for definition in definitions if sources.edited_file else ():
+            check_entry(parts["ptx"].decode(), self.symbol(definition), len(parameters(definition)), file)
+        return parts
 
     def _flags(self) -> list[str]:
         configs = self.options.pass_configs

@@ -6,6 +6,7 @@ even when the kernel came from the cache.
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -13,7 +14,7 @@ from typing import TYPE_CHECKING
 from tilery.abi import Artifact
 from tilery.backends.cuda.faults import ASSERTION_PREFIX, INDEX_PREFIX
 from tilery.backends.cuda.toolchain import GENERATED_FILE
-from tilery.backends.gpu.host.program import Entry
+from tilery.backends.gpu.host.program import Entry, Program
 from tilery.errors import Span, remember_lines
 from tilery.ir import Buffer, Node, PrimFunc, Stmt
 from tilery.ir.traversal import children
@@ -41,7 +42,12 @@ class SourceMap:
         listing = self._new_printer().listing(artifact.definitions)
         return listing.spans if listing.text == artifact.kernel_source else ()
 
+    @cached_property
+    def _files(self) -> dict[str, str]:
+        return dict(json.loads(Program.of(self._artifact).parts["files"]))
+
     def _located(self, span: Span) -> Span:
+        span = Span(self._files.get(span.file, span.file), span.line)
         if span.file != GENERATED_FILE:
             return span
         return (self._spans[span.line - 1] if span.line <= len(self._spans) else None) or span
