@@ -74,7 +74,7 @@ class Access:
 
 
 class Places:
-    """A run of `size_bytes` at each of `offsets`, in any array that has an element for each byte of a region."""
+    """A run of `size_bytes` at each of `offsets`, in an array with an element for each byte of a region."""
 
     __slots__ = ("offsets", "size_bytes")
 

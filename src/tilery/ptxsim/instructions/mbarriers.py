@@ -63,6 +63,7 @@ def _count_bytes(form: Form, expects: bool) -> Step:
 
     def step(block: Block, active: Active) -> None:
         for barrier, threads in operand.find(block, active.threads):
+            barrier.attach(block.ordering.announce(threads, releases=False))
             (barrier.expect if expects else barrier.begin_copy)(block, span, _total(block, size, threads))
 
     return step
