@@ -18,7 +18,6 @@ _FLOAT = {
     "isnan": "a != a",
     "rsqrt": "1 / @sqrt(a)",
     "exp10": "@pow(($T)10, a)",
-    "sigmoid": "(a < 0 ? @exp(a) : 1) / (1 + @exp(-@abs(a)))",
 }
 _INTEGER = {
     **dict.fromkeys(("max", "max_nan"), "a > b ? a : b"),
@@ -80,6 +79,10 @@ def portable_template(op: str, dtype: DType) -> str | None:
     """`to_int8` and its like take a float."""
     if op == "round_to_odd":
         return _ROUND_TO_ODD
+    if op == "sigmoid":
+        return function(
+            op, dtype, "const $T small = @exp(-@abs(a));", "return (a < 0 ? small : 1) / (1 + small);"
+        )
     if op.startswith("to_") and DType(op[3:]).is_integer:
         return function(op, dtype, f"return {_saturated(DType(op[3:]))};")
     value = _BY_KIND[dtype.kind].get(op)
