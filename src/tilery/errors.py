@@ -86,7 +86,7 @@ class TargetError(TileryError):
 
 
 class KernelError(TileryError):
-    """A fault found while a kernel ran: "out_of_bounds", "race", "uninitialized" or "assertion"."""
+    """A fault in a running kernel: "out_of_bounds", "race", "uninitialized", "deadlock" or "assertion"."""
 
     def __init__(self, message: str, *, kind: str, hint: str | None = None, span: Span | None = None) -> None:
         super().__init__(message, hint=hint, span=span)

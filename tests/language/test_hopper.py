@@ -57,7 +57,8 @@ def test_a_mistake_is_explained_at_its_line(body, message):
 
 def test_every_form_reads_back():
     func = traced(
-        'T.use_swizzle(4, order="column"); bar = T.alloc_barrier([1, 128]); other = T.alloc_cluster_barrier(2); '
+        'T.use_swizzle(4, order="column"); '
+        "bar = T.alloc_barrier([1, 128]); other = T.alloc_cluster_barrier(2); "
         "T.tma_copy(A, S, barrier=bar[1], cluster_mask=3); T.tma_copy(S, A, leader_scope_threads=128); "
         "T.tma_store_wait(1, read=False); T.async_copy(A, S); T.ptx_wait_group(0); "
         "T.copy_cluster(S, S, dst_block=1 - T.block_rank_in_cluster(), remote_barrier=other); "
@@ -101,3 +102,45 @@ def test_roles_and_indices_need_no_instruction(target):
     t = np.arange(384)
     expected = np.stack([t % 32, t // 32, t // 128, t % 128 == 0, t // 128 != 1], axis=-1)
     np.testing.assert_array_equal(tilery.compile(kernel, out_idx=[0])(), expected)
+
+
+@pytest.mark.parametrize("target", ["interpreter", "cuda-sim -arch=sm_90a"], indirect=True)
+def test_roles_hand_tiles_over_at_barriers(target):
+    @T.prim_func
+    def total(A: T.Tensor((2, 5, 512)), B: T.Tensor((2, 512))):
+        with T.ClusterKernel(2, threads=384, cluster_dims=2) as bx:
+            tx = T.get_thread_binding()
+            S, out = T.alloc_shared((2, 512), "float32"), T.alloc_shared((512,), "float32")
+            acc = T.alloc_fragment((512,), "float32")
+            full, empty, greeted = T.alloc_barrier([128, 128]), T.alloc_barrier([1, 1]), T.alloc_barrier(1)
+            if tx < 128:
+                T.inc_max_nreg(168)
+                T.clear(acc)
+                for k in range(5):
+                    T.barrier_wait(full[k % 2], k // 2)
+                    for i in T.Parallel(512):
+                        acc[i] += S[k % 2, 511 - i]
+                    if T.shuffle_elect(128):
+                        T.barrier_arrive(empty[k % 2])
+                T.copy(acc, out)
+                T.named_barrier_arrive(1, 256)
+            elif tx < 256:
+                T.dec_max_nreg(40)
+                for k in range(5):
+                    T.barrier_wait(empty[k % 2], k // 2 + 1)
+                    if k % 2:
+                        T.copy(A[bx, k, :], S[k % 2, :])
+                        T.barrier_arrive(full[k % 2])
+                    else:
+                        at = (tx - 128) * 4
+                        T.ptx_cp_async(T.access_ptr(S[k % 2, at], "w"), T.access_ptr(A[bx, k, at]), 4)
+                        T.cp_async_barrier_noinc(full[k % 2])
+            else:
+                if tx == 256:
+                    T.mbarrier_arrive(greeted, cta_id=1 - T.block_rank_in_cluster())
+                T.barrier_wait(greeted, 0)
+                T.sync_threads(1, 256)
+                T.copy(out, B[bx, :])
+
+    a = np.random.default_rng(0).integers(-9, 10, (2, 5, 512)).astype(np.float32)
+    np.testing.assert_array_equal(tilery.compile(total, out_idx=[1])(a), a.sum(axis=1)[:, ::-1])

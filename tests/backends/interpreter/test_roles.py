@@ -179,8 +179,7 @@ def test_blocks_copy_to_one_another(run, fault, way):
         "no block 4 in a cluster of 4" in fault("out_of_bounds", rotate(way, "rank"), a, out_idx=[1]).message
     )
     assert "race on B[0, 0]" in fault("race", rotate(way, "tensor"), a, out_idx=[1]).message
-    with pytest.raises(Exception, match="race on S|uninitialised element of S"):
-        run(rotate(way, "wait"), a, out_idx=[1])
+    assert "race on S[1, 0]" in fault("race", rotate(way, "wait"), a, out_idx=[1]).message
 
 
 @pytest.mark.parametrize("waits", [False, True])
