@@ -75,7 +75,7 @@ class ArgumentChecker:
                     continue
                 view = self._device_view(value, inputs)
                 array = tensors[position] = dense.view(value) if view is None else dlpack.phantom(view)
-                inputs[position], spaces[position] = view or array, view and view.space
+                inputs[position], spaces[position] = (array, None) if view is None else (view, view.space)
                 _check_type(param, array)
                 flaw = _layout_flaw(param, array)
                 if position in self._plan.written:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tilery.errors import ArgumentError
-from tilery.profiler.clocks import Clock, clock_for
+from tilery.profiler.clocks import Clock, clock_for, host_clock
 
 _SUMMARIES: dict[str, Callable[[list[float]], Any]] = {
     "min": min,
@@ -35,14 +35,14 @@ def do_bench(
 
     `fn` runs untimed for `warmup` ms and is then timed for `rep` ms, at least once each; a non-zero
     `_n_warmup` or `_n_repeat` fixes that count instead. With `quantiles` the result is a list, or a float
-    for one. `fast_flush`, `backend` and `device` are hints. On CUDA and HIP each call is timed by events,
-    after the device's cache is flushed; elsewhere no cache is flushed.
+    for one. `fast_flush` and `backend` are hints. On CUDA and HIP each call is timed by events, after the
+    device's cache is flushed; `device="cpu"` asks for the host's clock even so.
     """
     if return_mode not in _SUMMARIES:
         raise ArgumentError(f"return_mode must be one of {', '.join(_SUMMARIES)}, but is {return_mode!r}")
     if quantiles is not None and not all(0 <= quantile <= 1 for quantile in quantiles):
         raise ArgumentError(f"quantiles must lie between 0 and 1, but are {quantiles!r}")
-    clock, first_ms = clock_for(fn)
+    clock, first_ms = (host_clock, host_clock(fn)) if str(device) == "cpu" else clock_for(fn)
     if _n_warmup > 1 if _n_warmup > 0 else first_ms < warmup:
         _time_calls(clock, fn, warmup - first_ms, _n_warmup - 1)
     times_ms = _time_calls(clock, fn, rep, _n_repeat)

@@ -78,8 +78,16 @@ class Profiler:
                 arguments = on_device(arguments, self.func.target)
             else:
                 _, arguments = _call(func, arguments, self.func.target)
+        device = None if self.func.target.is_gpu else "cpu"
         return do_bench(
-            lambda: timed(*arguments), warmup, rep, n_warmup, n_repeat, quantiles, return_mode=return_mode
+            lambda: timed(*arguments),
+            warmup,
+            rep,
+            n_warmup,
+            n_repeat,
+            quantiles,
+            return_mode=return_mode,
+            device=device,
         )
 
     def assert_allclose(

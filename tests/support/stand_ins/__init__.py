@@ -20,6 +20,7 @@ from types import SimpleNamespace
 import pytest
 
 from support.toolchains import require, require_module
+from tilery.backends.cfamily.text import without_comments
 from tilery.backends.hip import backend as hip_backend
 from tilery.backends.metal import driver as metal_driver
 from tilery.drivers import hip, metal, rocm
@@ -106,6 +107,7 @@ class _MetalLibrary:
     """As `torch.mps.compile_shader` gives it."""
 
     def __init__(self, source):
+        assert not re.search(r"long long|\b\d\w*ll\b", without_comments(source)), "Metal has no long long"
         symbols = re.findall(r"^kernel void (\w+)", source, re.MULTILINE)
         library = ctypes.CDLL(_build(source, symbols))
         for symbol in symbols:

@@ -45,7 +45,7 @@ class OpenClDriver(Driver):
     ) -> dict[str, Any]:
         program = cl.Program(self._context, source)
         try:
-            program.build([*self._options, *flags], cache_dir=False)
+            program.build([*self._options, *flags], cache_dir=False)  # type: ignore[arg-type]
         except cl.Error as error:
             raise rejection(f"OpenCL on {self.name}", str(error), source, edited_file) from None
         with self.checked():

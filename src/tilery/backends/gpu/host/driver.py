@@ -111,7 +111,7 @@ class HostDriver(Driver):
 
     @property
     def device(self) -> Hashable:
-        return type(self)
+        return type(self).__qualname__
 
     def allocate(self, size_bytes: int) -> Any:
         return np.empty(max(size_bytes, 16), np.uint8)[:size_bytes]  # malloc aligns what is not tiny

@@ -51,7 +51,7 @@ class StreamDriver(Driver):
 
     @property
     def device(self) -> Hashable:
-        return self.api, self.ordinal
+        return id(self.api), self.ordinal
 
     def __enter__(self) -> None:
         self._entered.__dict__.setdefault("tokens", []).append(self.api.enter(self.ordinal))
