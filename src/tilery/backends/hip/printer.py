@@ -31,6 +31,10 @@ _TEMPLATES = {
         "to_float16", float32, "return __builtin_bit_cast($<float16>, (_Float16)a);"
     ),
 }
+_RESERVED = """
+    half half2 uchar ushort uint ulong ullong abort cooperative_groups lane_mask texture textureReference
+"""
+_MACROS = r"(HIP|AMD_HIP|CHAR|ADDRESS|GENERIC|GETREG|HW|ICMP|MAYBE|TEXTURE)_\w*|MASK\d|(amd_dbgapi|launch_bounds)_\w*"
 
 DIALECT = Dialect(
     name="hip",
@@ -49,8 +53,8 @@ DIALECT = Dialect(
     typedefs=bit_typedefs("unsigned char", "unsigned short"),
     helper_qualifier="static __device__ inline",
     long_suffix="l",
-    reserved=cuda_like.RESERVED | {"half", "half2", "uchar", "ushort", "uint", "ulong", "ullong", "abort"},
-    reserved_pattern=rf"{cuda_like.RESERVED_PATTERN}|hip[A-Z_]\w*|(HIP|CHAR|ADDRESS|GENERIC|MASK\d)\w*",
+    reserved=cuda_like.RESERVED | frozenset(_RESERVED.split()),
+    reserved_pattern=rf"{cuda_like.RESERVED_PATTERN}|hip[A-Z_m]\w*|{_MACROS}",
 )
 
 

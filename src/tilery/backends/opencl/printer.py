@@ -59,12 +59,14 @@ _RESERVED = """
     rhadd rootn rotate round select shuffle shuffle2 sign signbit sincos sinpi smoothstep step sub_sat tanpi
     tgamma upsample kernel_exec read_mem_fence write_mem_fence wait_group_events to_global to_local
     to_private MAXFLOAT HUGE_VAL HUGE_VALF
+    bit_reverse enqueue_marker INTTYPE
 """
 _RESERVED_PATTERN = (
     r"(u?(char|short|int|long)|float|double|half|bool|quad)(2|3|4|8|16)|v(load|store)a?(\d+|_half\w*)?"
     r"|(as|convert)_(u?(char|short|int|long)|float|double|half)\w*|(read|write)_image\w*|async_work_group\w*"
     r"|(atom|atomic|native|half|fast|get|cl|cles|clk|memory|work_group|sub_group)_\w+"
-    r"|(M|CL|CLK|FLT|DBL|HALF|FP|U?CHAR|SCHAR|U?SHRT|U?LONG|ATOMIC|POCL|LLVM|CLANG)_[A-Z0-9_]+"
+    r"|(amd|arm|intel|bitfield|dot|ndrange|CLK)_\w+|\w+_event(_\w+)?|ALIGN[48]|MAX_(KERNEL_\w+|WORK_DIM)"
+    r"|(M|CL|IMG|SPIR|FLT|DBL|HALF|FP|U?CHAR|SCHAR|U?SHRT|U?LONG|ATOMIC|POCL|LLVM|CLANG)_[A-Z0-9_]+"
 )
 
 DIALECT = Dialect(
