@@ -34,7 +34,7 @@ _TEMPLATES = {
 _RESERVED = """
     half half2 uchar ushort uint ulong ullong abort cooperative_groups lane_mask texture textureReference
 """
-_MACROS = r"(HIP|AMD_HIP|CHAR|ADDRESS|GENERIC|GETREG|HW|ICMP|MAYBE|TEXTURE)_\w*|MASK\d|(amd_dbgapi|launch_bounds)_\w*"
+_MACROS = r"(HIP|AMD_HIP|CHAR|ADDRESS|GENERIC|GETREG|HW|ICMP|MAYBE|TEXTURE)_\w*|MASK\d"
 
 DIALECT = Dialect(
     name="hip",
@@ -54,7 +54,7 @@ DIALECT = Dialect(
     helper_qualifier="static __device__ inline",
     long_suffix="l",
     reserved=cuda_like.RESERVED | frozenset(_RESERVED.split()),
-    reserved_pattern=rf"{cuda_like.RESERVED_PATTERN}|hip[A-Z_m]\w*|{_MACROS}",
+    reserved_pattern=rf"{cuda_like.RESERVED_PATTERN}|(hip[A-Z_m]|amd_|launch_bounds_)\w*|{_MACROS}",
 )
 
 
