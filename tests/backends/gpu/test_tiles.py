@@ -176,6 +176,20 @@ def test_a_large_tile_changes_its_layout_in_pieces():
     assert "x passes through shared memory" in remarks[0]
 
 
+@pytest.mark.parametrize("transpose", [False, True])
+def test_large_fragments_are_multiplied_in_pieces(transpose):
+    @T.prim_func
+    def kernel(A: T.Tensor((64, 64), T.float32)):
+        with T.Kernel(1):
+            x = T.alloc_fragment((64, 64), T.float32)
+            T.copy(A, x)
+            T.gemm(x, x, x, transpose, transpose)
+            T.copy(x, A)
+
+    lowered, _ = agrees(kernel, (64, 64), model=replace(MODEL, max_shared_bytes=16384))
+    assert max(shared_tiles(lowered).values()) < 6 * 1024
+
+
 def test_replicas_have_an_effect_once(capsys):
     @T.prim_func
     def kernel(A: T.Tensor((4, 64), T.int32), B: T.Tensor((3, 4), T.int32)):
@@ -229,5 +243,5 @@ def test_threads_that_data_selects_share_the_work():
                 for i in T.Parallel(100):
                     B[1, i] = T.get_thread_binding()
 
-    _, (remark,) = agrees(kernel, 48, (2, 100))
-    assert "x is kept in shared memory" in remark
+    _, remarks = agrees(kernel, 48, (2, 100))
+    assert "x is kept in shared memory" in remarks[0] and "count themselves" in remarks[1]

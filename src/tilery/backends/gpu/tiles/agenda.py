@@ -86,7 +86,7 @@ class Agenda:
         is_pinned = team is None and (place.variance.varies(node) or any(map(has_effect, walk(node))))
         counting: Body = ()
         if team is None and place.diverged:
-            counting, team = self.census.take(place)
+            counting, team = self.census.take(place, node.span)
         body = rewrite(node.body, self._plainly)
         loop = Loop(name, node.vars, node.extents, body, place, node.span, team, is_pinned, copy)
         loop = _flattened(loop) if is_pinned else _bounded(loop)

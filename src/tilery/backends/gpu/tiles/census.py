@@ -5,7 +5,9 @@ from __future__ import annotations
 from tilery.backends.gpu.tiles.places import Place
 from tilery.backends.gpu.tiles.work import Team
 from tilery.dtypes import int32, int64
+from tilery.errors import Span
 from tilery.ir import Allocate, Bind, Body, BufferLoad, BufferStore, Expr, For, If, Scope, Section, build
+from tilery.passes.remarks import remark
 
 
 class Census:
@@ -20,7 +22,10 @@ class Census:
         """What the launch must begin with."""
         return (Allocate(self._flags), self._flag(0)) if self._is_used else ()
 
-    def take(self, place: Place) -> tuple[Body, Team]:
+    def take(self, place: Place, span: Span | None) -> tuple[Body, Team]:
+        remark(
+            "threads may disagree on whether to run this, so those that do must count themselves first", span
+        )
         self._is_used = True
         first, count = place.site.group
         before, present = (build.buffer(name, (), int32, Scope.VAR) for name in ("before", "present"))

@@ -47,9 +47,14 @@ from tilery.passes.variance import is_per_thread
 _REMARKABLE_BYTES = 256
 
 
+def operand_budget(model: GpuModel) -> int:
+    """The bytes of shared memory that a fragment may take as an operand of a product."""
+    return model.max_shared_bytes // 4
+
+
 def scratch_budget(model: GpuModel) -> int:
     """The bytes of shared memory that one exchange between threads may take, if it can go in pieces."""
-    return min(16384, model.max_shared_bytes // 4)
+    return min(16384, operand_budget(model))
 
 
 def runs_per_thread(op: TileOp, place: Place) -> bool:
@@ -102,7 +107,7 @@ def find_homes(body: Body, places: Places, has_matrix_unit: bool) -> Homes:
 
 class _Survey:
     def __init__(self, model: GpuModel, has_matrix_unit: bool) -> None:
-        self._budget, self._has_matrix_unit = scratch_budget(model), has_matrix_unit
+        self._model, self._has_matrix_unit = model, has_matrix_unit
         self._fragments: dict[Var, Buffer] = {}
         self._must_share: dict[Var, str] = {}  # with the reason
         self._may_share: dict[Var, str] = {}  # if they are small, since each use would pass through there
@@ -177,11 +182,12 @@ class _Survey:
                     if group != smallest and (needs_all or not group.covers(smallest)):
                         reason = reason or "different groups of threads use it"
             is_accumulator = data in self._accumulators
-            if size_bytes <= self._budget and not is_accumulator:
+            if size_bytes <= scratch_budget(self._model) and not is_accumulator:
                 reason = reason or self._may_share.get(data)
             if reason and size_bytes >= _REMARKABLE_BYTES:
                 remark(f"the fragment {buffer.name} is kept in shared memory, because {reason}", buffer.span)
-            if reason or (data in self._operands and not is_accumulator):
+            is_operand = data in self._operands and size_bytes <= operand_budget(self._model)
+            if reason or (is_operand and not is_accumulator):
                 homes.shared.add(data)
         return homes
 

@@ -54,7 +54,7 @@ def emit_loop(loop: Loop, fragments: Fragments) -> Body:
     if loop.size > 1 and any(access.buffer.scope is Scope.GLOBAL for access in accesses(loop.body)):
         (nest,) = serial_nest(loop.vars, loop.extents, loop.body, None)
         assert isinstance(nest, For)
-        interior = interior_condition(nest, known)
+        interior = interior_condition(nest, known, loop.place.site.model.index_bits)
     edge = emit(loop, fragments, known)
     if interior == build.TRUE:
         return edge

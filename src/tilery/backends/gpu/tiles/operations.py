@@ -6,15 +6,16 @@ copy to or from a fragment of its own. Where layouts agree, such a copy is from 
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 from itertools import groupby
 
 from tilery.backends.gpu.tiles.agenda import Agenda, upper_bounds
 from tilery.backends.gpu.tiles.code import counters, located, only_if
-from tilery.backends.gpu.tiles.homes import Homes, needs_instruction, runs_per_thread
+from tilery.backends.gpu.tiles.homes import Homes, needs_instruction, operand_budget, runs_per_thread
 from tilery.backends.gpu.tiles.multiply_add import MultiplyAdds
 from tilery.backends.gpu.tiles.places import Place, Places
-from tilery.backends.gpu.tiles.serial import as_parallel_loops, as_serial_loops
+from tilery.backends.gpu.tiles.serial import as_parallel_loops, as_serial_loops, depth_of
 from tilery.backends.gpu.tiles.unit import GemmPlan, MatrixUnit
 from tilery.backends.gpu.tiles.work import Fold, Loop, Product, Team
 from tilery.dtypes import DType
@@ -56,6 +57,7 @@ from tilery.passes.tile_loops import (
 from tilery.passes.variance import is_per_thread
 
 _ALONE = Team(build.index(0), build.index(1))
+_MOST_PIECES = 16
 
 
 class Operations:
@@ -142,7 +144,7 @@ class Operations:
 
     def _target_copy(self, op: Copy, place: Place) -> Body:
         binds, bound = bind_loaded_operands(replace(op, barrier=None))
-        counting, team = self._agenda.census.take(place) if place.diverged else ((), None)
+        counting, team = self._agenda.census.take(place, op.span) if place.diverged else ((), None)
         loop = Loop(name_of(op), (), (), (), place, op.span, team, copy=replace(bound, barrier=op.barrier))
         return (*binds, *counting, self._agenda.add(loop))
 
@@ -167,6 +169,8 @@ class Operations:
 
         name, c, dtype = name_of(op), op.c, accumulator_type(op.c.buffer.dtype)
         whole_rows = c.buffer.data in self._homes.whole_rows
+        if (pieces := self._pieces(op, place, whole_rows)) > 1:
+            return self._gemm_in_pieces(op, pieces, place)
         op = replace(op, b=in_shared(op.b))
         plan = self._claimed(op, place, whole_rows) if op.a.buffer.scope is Scope.FRAGMENT else None
         if plan is None or plan.a is None:
@@ -181,6 +185,40 @@ class Operations:
             op = replace(op, c=copied(c, dtype, plan.c, is_read=op.clear != build.TRUE))
         product = self._agenda.add(Product(name, op, plan, place, must_finish=bool(before)))
         return (*before, product, *(() if op.c is c else self._operation(Copy(op.c, c, span=op.span), place)))
+
+    def _pieces(self, op: Gemm, place: Place, whole_rows: bool) -> int:
+        """In how many steps along K the operands that are not in shared memory can pass through it."""
+        moved = [each for each in (op.a, op.b) if each.buffer.scope is not Scope.SHARED]
+        if moved == [op.a] and op.a.buffer.scope is Scope.FRAGMENT:
+            plan = self._claimed(op, place, whole_rows)
+            moved = [] if plan and plan.a else moved
+        sizes = [math.prod(build.static_ints(each.extents)) * each.buffer.dtype.bytes for each in moved]
+        pieces, shortest = 1, 32 if self._unit else 4
+        while max(sizes, default=0) > pieces * operand_budget(place.site.model):
+            if op.is_async or pieces == _MOST_PIECES or depth_of(op) % (2 * pieces * shortest):
+                break
+            pieces *= 2
+        return pieces
+
+    def _gemm_in_pieces(self, op: Gemm, pieces: int, place: Place) -> Body:
+        c, depth = op.c.buffer, depth_of(op) // pieces
+        shape = build.static_ints(op.c.extents[-2:])
+        tile = self._agenda.new_tile(f"{c.name}_sums", shape, accumulator_type(c.dtype), Scope.FRAGMENT)
+        sums = build.whole(tile.buffer)
+        if c.data in self._homes.whole_rows:
+            self._homes.whole_rows.add(sums.buffer.data)
+
+        def part(region: Region, axis: int, piece: int) -> Region:
+            starts, extents = list(region.starts), list(region.extents)
+            starts[axis], extents[axis] = build.call("add", starts[axis], piece * depth), build.index(depth)
+            return Region(region.buffer, tuple(starts), tuple(extents))
+
+        steps: list[TileOp] = [] if op.clear == build.TRUE else [Copy(op.c, sums, span=op.span)]
+        for piece in range(pieces):
+            a, b = part(op.a, -1 - op.transpose_a, piece), part(op.b, -2 + op.transpose_b, piece)
+            steps.append(replace(op, a=a, b=b, c=sums, clear=build.FALSE if piece else op.clear))
+        steps.append(Copy(sums, op.c, span=op.span))
+        return (tile, *(node for step in steps for node in self._operation(step, place)))
 
     def _claimed(self, op: Gemm, place: Place, whole_rows: bool) -> GemmPlan | None:
         return self._unit.plan_gemm(op, place.site, whole_rows) if self._unit else None
