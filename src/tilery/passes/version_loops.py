@@ -35,6 +35,7 @@ from tilery.passes.scoped import ScopedRewriter, throughout
 
 # A term that could be large enough to wrap a sum is first checked to be within this.
 _MODERATE = 1 << 40
+_MODERATE_IN_32_BITS = 1 << 27
 
 
 def version_loops(func: PrimFunc) -> PrimFunc:
@@ -135,12 +136,13 @@ def _hoist_index_loads(loop: For) -> tuple[Body, For]:
     return tuple(Bind(var, load, span=loop.span) for load, var in hoisted.items()), loop
 
 
-def interior_condition(loop: For, known: Analyzer) -> Expr:
+def interior_condition(loop: For, known: Analyzer, index_bits: int = 64) -> Expr:
     """A test, made of values from outside `loop`, that grants as many of its wishes as it can."""
     inner = {var for node in walk(loop) for var in defined_vars(node)}
     loops = {node.var: node for node in walk(loop) if isinstance(node, For)}
     ranges = throughout((loop,), known)
     conditions: list[Expr] = []
+    moderate = _MODERATE if index_bits == 64 else _MODERATE_IN_32_BITS
 
     def changes(term: Expr) -> bool:
         return reads_memory(term) or not inner.isdisjoint(free_vars(term))
@@ -150,9 +152,9 @@ def interior_condition(loop: For, known: Analyzer) -> Expr:
         slack = ranges.linear(high) - ranges.linear(low) - (wish.op in ("lt", "gt"))
         moving, fixed = _at_worst_iteration(slack, loops, ranges).partition(changes)
         least = ranges.form_bounds(moving)[0]
-        if abs(least) > _MODERATE or any(map(reads_memory, moving.terms)):
+        if abs(least) > moderate or any(map(reads_memory, moving.terms)):
             continue
-        needed = _nonnegative(fixed + least, known)
+        needed = _nonnegative(fixed + least, known, index_bits)
         if not any(known.proves(condition, False) for condition in needed):
             for condition in needed:
                 if not known.proves(condition):
@@ -170,15 +172,18 @@ def _at_worst_iteration(slack: Linear, loops: dict[Var, For], ranges: Analyzer) 
     return slack
 
 
-def _nonnegative(form: Linear, known: Analyzer) -> list[Expr]:
+def _nonnegative(form: Linear, known: Analyzer, index_bits: int) -> list[Expr]:
     """Comparisons that say `form >= 0`, after any that it takes to rule out a wrap."""
     conditions: list[Expr] = []
     for term, coefficient in form.terms.items():
         low, high = (end * abs(coefficient) for end in known.bounds(term))
-        if low < -(_MODERATE << 18):
-            conditions.append(build.call("ge", term, -_MODERATE))
-        if high > _MODERATE << 18:
-            conditions.append(build.call("le", term, _MODERATE))
+        moderate, harmless = _MODERATE, _MODERATE << 18
+        if index_bits == 32:
+            moderate, harmless = _MODERATE_IN_32_BITS // abs(coefficient), _MODERATE_IN_32_BITS
+        if low < -harmless:
+            conditions.append(build.call("ge", term, -moderate))
+        if high > harmless:
+            conditions.append(build.call("le", term, moderate))
     taken, left = form.partition(lambda term: form.terms[term] < 0)
 
     return [*conditions, build.call("le", (taken * -1).to_expr(int64), left.to_expr(int64))]

@@ -80,6 +80,20 @@ def test_an_index_that_has_no_known_bounds_needs_no_int64(vulkan):
     np.testing.assert_array_equal(tilery.compile(main, [1])(X), abs(i - 3) * 2 + np.fmod(i - 4, 3) + 2)
 
 
+def test_the_test_for_an_interior_tile_does_not_wrap_in_32_bits(vulkan):
+    n = T.dynamic("n")
+
+    @T.prim_func
+    def main(A: T.Tensor(n), P: T.Tensor(1, "int32"), B: T.Tensor(32)):
+        with T.Kernel(1):
+            start = P[0]
+            T.copy(A[start : start + 32], B)
+
+    kernel = tilery.compile(main, [2])
+    for start in (8, 40, 2**31 - 8, -(2**31)):
+        assert kernel(X, np.int32([start])).tolist() == [i * (0 <= i < 64) for i in range(start, start + 32)]
+
+
 @pytest.mark.parametrize("axis", [0, 1])
 def test_a_grid_may_be_longer_than_one_dispatch(vulkan, axis):
     n = T.dynamic("n")
