@@ -15,6 +15,7 @@ from tilery.targets import Target
 
 class Stage(StrEnum):
     IR = "ir"
+    SCHEDULE = "schedule"
     LAYOUT = "layout"
     LOWERED = "lowered"
     SOURCE = "source"
@@ -31,6 +32,12 @@ def show(reference: str, assignments: Sequence[str], stage: Stage, target: str |
         text = program.func.script()
         return Report(text, {**data, "text": text})
     chosen = program.target
+    if stage is Stage.SCHEDULE:
+        from tilery.schedules import explain
+
+        schedule = explain(program.func, chosen)
+        text, data["rule"], data["values"] = str(schedule), schedule.rule, dict(schedule.values)
+        return Report(text, {**data, "target": str(chosen), "text": text})
     if stage in (Stage.PTX, Stage.SASS) and chosen.kind not in ("cuda", "cuda-sim"):
         if target is not None:
             raise UsageError(f"only CUDA targets have {stage.upper()}", hint="use --target cuda")

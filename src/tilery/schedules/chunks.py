@@ -22,7 +22,7 @@ class Chunks(NamedTuple):
 
 
 def in_chunks(work: Fused, axis: Axis, size: int, *, is_masked: bool) -> Chunks:
-    """`work` has one fold, which uses no other step. The last chunk is masked, or else has a shorter extent."""
+    """`work` has one fold, which uses no other step. The last chunk is masked, or else shorter."""
     (fold,) = work.folds
     tiles, offset = Tiles.of([axis], size, "chunk"), build.var(axis.var.name)
     chunk, point = Axis(tiles.counter, tiles.count), tiles.at(offset)

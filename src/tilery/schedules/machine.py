@@ -12,6 +12,7 @@ from tilery.targets.limits import known_limit
 # Every GPU API promises this many, so no rule needs to warn about an unknown limit.
 _USUAL_THREADS = 128
 _USUAL_WARP_SIZE = 32
+_ALIGNMENT_BYTES = 16
 
 
 @dataclass(frozen=True)
@@ -52,3 +53,8 @@ class Machine:
     @property
     def shared_bytes(self) -> int:
         return self.target.max_shared_memory_per_block
+
+    def reduction_bytes(self, threads: int, dtype: DType, results: int = 4) -> int:
+        """The most shared memory that lowering takes for a `T.reduce` with so many `results` in each thread."""
+        one = threads * dtype.bytes
+        return max(one, min(results * one, self.shared_bytes // 4)) + _ALIGNMENT_BYTES

@@ -25,7 +25,7 @@ from tilery.ir import (
     Var,
     build,
 )
-from tilery.ir.traversal import defined_vars, map_children
+from tilery.ir.traversal import defined_vars, map_children, walk
 
 _ARITHMETIC = frozenset({"add", "sub", "mul", "floordiv", "floormod", "min", "max"})
 _COMPARISONS = frozenset({"lt", "le", "gt", "ge", "eq", "ne"})
@@ -39,6 +39,11 @@ def with_plain_indices(func: PrimFunc, sizes: Mapping[Var, Var]) -> PrimFunc:
     """
     plain: PrimFunc = _Narrower(sizes).node(func)
     return plain
+
+
+def _only_wraps(value: Expr) -> bool:
+    """Whether its low bits are the same in any width."""
+    return all(node.op in ("add", "sub", "mul") for node in walk(value) if isinstance(node, Call))
 
 
 class _Narrower:
@@ -98,6 +103,10 @@ class _Narrower:
                 return replace(node, block_vars=blocks, grid=grid, thread_vars=threads, body=body)
             case Cast(Var() as value) if value in self._narrow and node.dtype == int32:
                 return self._narrow[value]
+            case Cast(Cast(value, "int32")) if (
+                node.dtype.is_float and (plain := self._narrowed(value)) and _only_wraps(value)
+            ):
+                return Cast(plain, node.dtype)
             case Call(op, args) if (
                 op in _COMPARISONS and args[0].dtype == int64 and (narrow := self._all(args))
             ):

@@ -36,7 +36,7 @@ from tilery.schedules.machine import Machine
 from tilery.schedules.normalize.distribute import Irregular, distribute
 from tilery.schedules.normalize.forms import Stage
 from tilery.schedules.normalize.fuse import fuse
-from tilery.schedules.normalize.inline import inline_temporaries, needed_before_stages
+from tilery.schedules.normalize.inline import inline_temporaries, needed_before_stages, sink_initialisations
 from tilery.schedules.normalize.prepare import (
     split_off_tensors,
     with_named_atomics,
@@ -191,7 +191,7 @@ class _Scheduler:
 
     def _kernels(self, stages: list[Stage], needed_after: Set[Var], known: Analyzer) -> list[Choice]:
         """Each kernel takes the longest run of stages that a rule accepts."""
-        stages = inline_temporaries(stages, needed_after, known)
+        stages = sink_initialisations(inline_temporaries(stages, needed_after, known))
         choices = []
         while stages:
             for end in range(min(len(stages), _MOST_FUSED_STAGES), 0, -1):

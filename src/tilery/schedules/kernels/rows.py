@@ -25,7 +25,6 @@ from tilery.ir import (
 from tilery.ir.effects import accesses, memory_read
 from tilery.ir.traversal import children, map_children, substitute, walk
 from tilery.passes.guard_accesses import unproved_bounds
-from tilery.schedules.kernels.scratch import reduction_bytes
 from tilery.schedules.machine import Machine
 from tilery.schedules.normalize.forms import Axes, Fold, Fused, Stage, is_costly, uses, within
 from tilery.schedules.tiling import (
@@ -199,10 +198,7 @@ def _tile_sizes(work: Fused, runs_across_rows: bool, machine: Machine) -> tuple[
         else:
             height, width = 1, threads * _ELEMENTS_PER_THREAD
         per_row = sum(round_up(height * step.var.dtype.bytes, 16) for step in work.steps)
-        if (
-            threads == 1
-            or per_row + reduction_bytes(threads * _ELEMENTS_PER_THREAD, widest) <= machine.shared_bytes
-        ):
+        if threads == 1 or per_row + machine.reduction_bytes(threads, widest) <= machine.shared_bytes:
             return height, width, threads
         threads //= 2
 

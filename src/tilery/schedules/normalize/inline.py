@@ -7,7 +7,7 @@ from functools import partial
 
 from tilery.arith import Analyzer
 from tilery.ir import Buffer, BufferLoad, Expr, Node, Var, build
-from tilery.ir.effects import memory_read
+from tilery.ir.effects import commute, memory_read, memory_written
 from tilery.ir.traversal import rewrite, substitute
 from tilery.passes.guard_accesses import unproved_bounds
 from tilery.schedules.normalize.forms import Stage, count_nodes, is_costly, within
@@ -42,6 +42,17 @@ def inline_temporaries(stages: Iterable[Stage], needed_after: Set[Var], known: A
             kept.append(stage)
             needed = needed_before_stages([stage], needed)
     return kept[::-1]
+
+
+def sink_initialisations(stages: list[Stage]) -> list[Stage]:
+    """Move each store that needs no earlier stage down to the first stage that needs it, to fuse with that."""
+    done: list[Stage] = []
+    for at in reversed(range(len(stages))):
+        stage = stages[at]
+        is_free = stage.fold is None and memory_read(stage).isdisjoint(memory_written(tuple(stages[:at])))
+        user = next((place for place, later in enumerate(done) if not commute(stage, later)), 0)
+        done.insert(user if is_free else 0, stage)
+    return done
 
 
 def needed_before_stages(stages: list[Stage], needed_after: Set[Var]) -> set[Var]:

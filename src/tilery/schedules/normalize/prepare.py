@@ -12,7 +12,6 @@ from tilery.ir import (
     Buffer,
     BufferLoad,
     BufferStore,
-    If,
     Node,
     Parallel,
     PrimFunc,
@@ -71,7 +70,11 @@ def with_named_atomics(body: Body) -> Body:
             held = build.buffer(node.previous.name, (), node.previous.dtype, Scope.GLOBAL)
             old = build.var(node.previous.name, node.previous.dtype)
             both = (replace(node, previous=old), BufferStore(held, (), old))
-            done += [Allocate(held), If(build.TRUE, both), Bind(node.previous, BufferLoad(held, ()))]
+            done += [
+                Allocate(held),
+                *serial_nest([build.var("once")], [build.index(1)], both, node.span),
+                Bind(node.previous, BufferLoad(held, ())),
+            ]
         else:
             done.append(node)
     return tuple(done)

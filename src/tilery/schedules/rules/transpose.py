@@ -48,11 +48,8 @@ def transpose(work: Fused, machine: Machine) -> Choice | None:
     edge = _GPU_EDGE if machine.is_gpu else _CPU_EDGE
     height, width = (min(edge, power_of_two(axis.size or edge)) for axis in (down, axes[-1]))
     if machine.is_gpu:
-        # An odd number of words in a row puts the elements of a column in different banks.
-        pads = [max(4 // load.dtype.bytes, 1) for load in turned]
-        while machine.shared_bytes < sum(
-            (width * (height + pad) * load.dtype.bytes + 16) for load, pad in zip(turned, pads, strict=True)
-        ):
+        # Rows of an odd length put the elements of a column in different banks.
+        while machine.shared_bytes < sum(width * (height + 1) * load.dtype.bytes + 16 for load in turned):
             if max(height, width) <= _SMALLEST_EDGE:
                 return None
             height, width = (height // 2, width) if height > width else (height, width // 2)
@@ -63,9 +60,9 @@ def transpose(work: Fused, machine: Machine) -> Choice | None:
 
     body: Body = ()
     staged: dict[Expr, Expr] = {}
-    for at, load in enumerate(turned):
+    for load in turned:
         # The CPU turns whole vectors as it fills the tile, and a GPU's threads turn it as they read it.
-        shape, place = ((width, height + pads[at]), (j, i)) if machine.is_gpu else ((height, width), (i, j))
+        shape, place = ((width, height + 1), (j, i)) if machine.is_gpu else ((height, width), (i, j))
         buffer = tile(f"{load.buffer.name}_tile", shape, load.dtype)
         staged[load] = cell = element(buffer, *place)
         body += (Allocate(buffer), *parallel({j: width, i: height}, (store(cell, substitute(load, point)),)))
