@@ -8,7 +8,7 @@ import pytest
 
 import tilery
 import tilery.language as T
-from examples import matmul, softmax
+from examples import attention, matmul, softmax
 from support.arrays import normal
 from support.editing import doubling
 from support.toolchains import require_module
@@ -18,8 +18,7 @@ require_module("cuda")
 
 NO_BARRIERS = {"tl.disable_thread_storage_sync": True}
 X = np.arange(64, dtype=np.float32)
-# The last wait of a pipelined loop, for 0 groups, may find nothing pending.
-_ORDERING = re.compile(r"^ +(__syncthreads|tl_cp_async_wait_[1-9])\(\);$", re.MULTILINE)
+_ORDERING = re.compile(r"^ +(__syncthreads|tl_cp_async_wait_\d+)\(\);$", re.MULTILINE)
 
 
 @T.prim_func
@@ -108,21 +107,36 @@ def test_a_fault_in_an_edit_is_at_the_edited_line_and_not_in_a_helper():
     assert (caught.value.kind, caught.value.source_text) == ("out_of_bounds", "tl_poke(Y + 64);")
 
 
-def _matmul(rng, dtype):
-    kernel = matmul.matmul(64, 64, 160, 64, 64, 32, dtype=dtype)
-    return kernel, (normal(rng, (64, 160), dtype), normal(rng, (160, 64), dtype))
+def _matmul(rng):
+    kernel = matmul.matmul(64, 64, 160, 64, 64, 32, dtype="float16")
+    return kernel, (normal(rng, (64, 160), "float16"), normal(rng, (160, 64), "float16"))
+
+
+def _attention(rng):
+    kernel = attention.attention(1, 1, 96, 32, False, 64, 32, "float16")
+    return kernel, normal(rng, (3, 1, 1, 96, 32), "float16")
 
 
 def _softmax(rng):
     x = normal(rng, (1, 1024))
-    return softmax.online_softmax.compile(x, block_M=1, block_N=512), (x,)
+    return softmax.softmax.compile(x, block_M=1), (x,)
 
 
-@pytest.mark.parametrize(
-    "build",
-    [lambda rng: _matmul(rng, "float16"), _softmax],
-    ids=["matmul", "softmax"],
-)
+def _rotation(rng):
+    @T.prim_func
+    def rotate(X: T.Tensor(64), Y: T.Tensor(64), steps: T.int32):
+        with T.Kernel(1, threads=64):
+            tx = T.get_thread_binding()
+            tile = T.alloc_shared(64, "float32")
+            tile[tx] = X[tx]
+            for _ in T.serial(steps):
+                tile[tx] = tile[(tx + 1) % 64]
+            Y[tx] = tile[63 - tx]
+
+    return tilery.compile(rotate, [1]), (normal(rng, 64), 2)
+
+
+@pytest.mark.parametrize("build", [_matmul, _attention, _softmax, _rotation])
 def test_deleting_any_barrier_or_wait_is_found(rng, build):
     with tilery.Target("cuda-sim"):
         kernel, arguments = build(rng)
@@ -130,6 +144,8 @@ def test_deleting_any_barrier_or_wait_is_found(rng, build):
     source = kernel.kernel_source
     assert _ORDERING.search(source)
     for found in _ORDERING.finditer(source):
+        if found[0] == "    tl_cp_async_wait_0();":
+            continue  # After a pipelined loop, where only empty groups are left.
         with pytest.raises(SimulationError) as caught:
             kernel.with_source(source[: found.start()] + source[found.end() :])(*arguments)
         assert caught.value.kind == "race"
