@@ -3,13 +3,20 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 from tilery.arith import Analyzer
 from tilery.backends.gpu.tiles.code import MOST_UNROLLED, ceil_divide, only_if, unravel, unrolled
-from tilery.backends.gpu.tiles.runs import natural_layout, preferred_order, transposes, widest
+from tilery.backends.gpu.tiles.runs import (
+    alignment_condition,
+    natural_layout,
+    preferred_order,
+    transposes,
+    widest,
+)
 from tilery.backends.gpu.tiles.uses import fit
 from tilery.backends.gpu.tiles.vectors import Lanes
 from tilery.backends.gpu.tiles.work import Fragments, Loop, Team
@@ -20,6 +27,7 @@ from tilery.ir import (
     Body,
     BufferLoad,
     BufferStore,
+    Call,
     Evaluate,
     Expr,
     For,
@@ -33,32 +41,91 @@ from tilery.ir import (
     build,
 )
 from tilery.ir.effects import accesses, memory_read
-from tilery.ir.intrinsics import has_effect
-from tilery.ir.nodes import CopyMode
-from tilery.ir.traversal import fresh_copy, rewrite, walk
+from tilery.ir.intrinsics import INTRINSICS, has_effect
+from tilery.ir.traversal import fresh_copy, rewrite, substitute, walk
 from tilery.layout.threads import Digit, ThreadLayout
+from tilery.passes.guard_accesses import unproved_bounds
+from tilery.passes.scoped import throughout
 from tilery.passes.simplify import simplify_body
 from tilery.passes.tile_loops import serial_nest
 from tilery.passes.version_loops import interior_condition
 
 _ZERO = build.index(0)
 # Steps to unroll where no register depends on it: enough to keep several loads in flight.
-_UNROLLED_STEPS, _UNROLLED_COPY_STEPS = 8, 16
+_UNROLLED_STEPS, _UNROLLED_COPY_STEPS, _BATCHED_STEPS = 8, 16, 4
+_COSTLY_REGISTERS = 32
 
 
 def emit_loop(loop: Loop, fragments: Fragments) -> Body:
-    """A loop that may reach outside a tensor gets a second version, for the tiles that do not."""
+    """With a version for interior tiles, and one for unaligned tensors, where those are worth their code."""
     known = loop.place.site.known
-    emit = _by_layout if loop.uses else _in_turn
+    is_global = any(access.buffer.scope is Scope.GLOBAL for access in accesses(loop.body))
+    if not is_global or not loop.vars or _is_costly(loop):
+        return _version(loop, fragments, known)
+    aligned = _alignment_condition(loop, fragments)
     interior: Expr = build.TRUE
-    if loop.size > 1 and any(access.buffer.scope is Scope.GLOBAL for access in accesses(loop.body)):
+    if loop.size > 1:
         (nest,) = serial_nest(loop.vars, loop.extents, loop.body, None)
         assert isinstance(nest, For)
-        interior = interior_condition(nest, known, loop.place.site.model.index_bits)
-    edge = emit(loop, fragments, known)
-    if interior == build.TRUE:
-        return edge
-    return (If(interior, fresh_copy(emit(loop, fragments, known.assuming(interior))), edge),)
+        interior = interior_condition(nest, known)
+        if loop.uses and interior != build.TRUE and not _is_in_range(loop, interior):
+            interior = build.TRUE
+
+    def either(condition: Expr, fast: Callable[[Analyzer], Body], known: Analyzer, other: Loop) -> Body:
+        if condition == build.TRUE:
+            return fast(known)
+        return (
+            If(condition, fresh_copy(fast(known.assuming(condition))), _version(other, fragments, known)),
+        )
+
+    plain = partial(_version, loop, fragments)
+    if aligned == build.TRUE:
+        return either(interior, plain, known, loop)
+    if loop.uses:  # Each version of it is unrolled in full, so edge tiles share that of unaligned tensors.
+        return either(build.all_of([aligned, interior]), plain, known, _element_by_element(loop))
+    return either(
+        aligned, lambda known: either(interior, plain, known, loop), known, _element_by_element(loop)
+    )
+
+
+def _version(loop: Loop, fragments: Fragments, known: Analyzer) -> Body:
+    return (_by_layout if loop.uses else _in_turn)(loop, fragments, known)
+
+
+def _is_costly(loop: Loop) -> bool:
+    """Whether a second copy of the body would add much code, and spare next to nothing."""
+    is_long = loop.layout is not None and loop.layout.register_count > _COSTLY_REGISTERS
+    return is_long and any(
+        isinstance(node, Call) and INTRINSICS[node.op].kinds == ("float",) for node in walk(loop.body)
+    )
+
+
+def _is_in_range(loop: Loop, interior: Expr) -> bool:
+    known = throughout(loop.body, loop.known.assuming(interior))
+    return not any(
+        unproved_bounds(buffer, indices, known)
+        for _, buffer, indices, _, _ in accesses(loop.body)
+        if buffer.scope is Scope.GLOBAL and indices
+    )
+
+
+def _alignment_condition(loop: Loop, fragments: Fragments) -> Expr:
+    if loop.is_pinned:
+        return build.TRUE
+    if loop.uses:
+        layout, width = _with_run_first(loop, fragments)
+        axis = layout.registers[0].axis if width > 1 else None
+    else:
+        (axis, *_), width = preferred_order(loop, fragments.memory)
+    return build.TRUE if axis is None else alignment_condition(loop, axis, width, fragments.memory)
+
+
+def _element_by_element(loop: Loop) -> Loop:
+    site = loop.place.site
+    # A word can still be copied asynchronously.
+    size_bytes = loop.copy.dst.buffer.dtype.bytes if loop.copy and loop.is_async else 0
+    site = site._replace(model=replace(site.model, vector_bytes=size_bytes))
+    return replace(loop, place=loop.place._replace(site=site))
 
 
 def _is_effect(node: Node) -> bool:
@@ -171,11 +238,17 @@ def _in_turn(loop: Loop, fragments: Fragments, known: Analyzer) -> Body:
         return (For(step, _ZERO, steps, body),)
     if loop.team and any(access.buffer.scope is Scope.LOCAL for access in accesses(loop.body)):
         return unrolled(step, count, body, MOST_UNROLLED // width)
-    return unrolled(step, count, body, _UNROLLED_COPY_STEPS if loop.copy else _UNROLLED_STEPS)
+    if count <= (_UNROLLED_COPY_STEPS if loop.copy else _UNROLLED_STEPS):
+        return unrolled(step, count, body)
+    # A compiler would unroll a constant count in full, at a high price in registers and time.
+    batch, length = build.var("batch"), math.gcd(count, _BATCHED_STEPS)
+    body = substitute(body, {step: build.call("add", build.call("mul", batch, length), step)})
+    return (
+        For(batch, _ZERO, build.index(count // length), unrolled(step, length, body), LoopKind.PIPELINED),
+    )
 
 
 def _lanes(loop: Loop, lane: Var, width: int, body: Body, fragments: Fragments, known: Analyzer) -> Body:
     body = simplify_body(body, known.fork())
-    is_async = loop.copy is not None and loop.copy.mode is CopyMode.ASYNC
-    lanes = Lanes(lane, width, loop.place.site.model.vector_bytes, fragments.memory, is_async)
-    return ((width > 1 or is_async) and lanes.together(body, known)) or lanes.one_by_one(body)
+    lanes = Lanes(lane, width, loop.place.site.model.vector_bytes, fragments.memory, loop.is_async)
+    return ((width > 1 or loop.is_async) and lanes.together(body, known)) or lanes.one_by_one(body)

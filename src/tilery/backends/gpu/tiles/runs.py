@@ -26,7 +26,7 @@ from tilery.ir import (
     build,
 )
 from tilery.ir.effects import Access, accesses, memory_read
-from tilery.ir.traversal import free_vars, substitute
+from tilery.ir.traversal import defined_vars, free_vars, substitute, walk
 from tilery.layout.blocked import ROW_THREADS, blocked
 from tilery.layout.threads import ThreadLayout, finest, strides_of
 
@@ -60,9 +60,15 @@ def alignment(buffer: Buffer, indices: Sequence[Linear], most: int, known: Analy
             elements = math.gcd(elements, divisor(index) * stride.constant)
     for factor, other in open_factors:
         if divisor(factor) * other % elements:
-            remainder = known.simplify(build.call("floormod", factor.to_expr(dtypes.int64), elements))
-            conditions.append(build.call("eq", remainder, 0))
-    return Alignment(elements, conditions)
+            conditions.append(_divides(elements, factor, known))
+    return Alignment(elements, [each for each in conditions if not known.proves(each)])
+
+
+def _divides(number: int, form: Linear, known: Analyzer) -> Expr:
+    if divisor(form) % number == 0:
+        return build.TRUE
+    remainder = known.simplify(build.call("floormod", form.to_expr(dtypes.int64), number))
+    return build.call("eq", remainder, 0)
 
 
 def divisor(form: Linear) -> int:
@@ -87,10 +93,11 @@ class _Stream(NamedTuple):
 
     access: Access
     limit: int  # that fill one move
-    aligned: int  # that can provably go in one move
+    aligned: int  # that can go in one move
+    conditions: list[Expr]  # if these hold
 
 
-def _streams(loop: Loop, axis: int, memory: Memory) -> Iterator[_Stream]:
+def _streams(loop: Loop, axis: int, memory: Memory, most: int = 128) -> Iterator[_Stream]:
     var, known, vector_bytes = loop.vars[axis], loop.known, loop.place.site.model.vector_bytes
     for access in accesses(loop.body) if vector_bytes else ():
         node, buffer, indices, _, _ = access
@@ -109,9 +116,10 @@ def _streams(loop: Loop, axis: int, memory: Memory) -> Iterator[_Stream]:
                 continue
         limit = max(vector_bytes // buffer.dtype.bytes, 1)
         is_movable = buffer.data in memory.aligned and not isinstance(node, Atomic)
-        aligned = alignment(buffer, [*leading, fixed], limit, known).elements if is_movable else 1
+        found = alignment(buffer, [*leading, fixed], min(limit, max(most // repeats, 1)), known)
+        aligned, conditions = found if is_movable else (1, [])
         if aligned:
-            yield _Stream(access, limit * repeats, aligned * repeats)
+            yield _Stream(access, limit * repeats, aligned * repeats, conditions)
 
 
 def widest(loop: Loop, axis: int, memory: Memory) -> int:
@@ -120,11 +128,24 @@ def widest(loop: Loop, axis: int, memory: Memory) -> int:
     return min([max([1, *(each.aligned for each in streams)]), *(each.limit for each in streams)])
 
 
+def alignment_condition(loop: Loop, axis: int, width: int, memory: Memory) -> Expr:
+    """What can be tested once, before `loop`, for its runs of `width` to be aligned."""
+    inner = {*loop.vars, *(var for node in walk(loop.body) for var in defined_vars(node))}
+    return build.all_of(
+        condition
+        for stream in _streams(loop, axis, memory, width)
+        for condition in stream.conditions
+        if inner.isdisjoint(free_vars(condition)) and not memory_read(condition)
+    )
+
+
 def _coalesced(loop: Loop, axis: int, memory: Memory) -> int:
     """`widest`, but no wider than the bulk of the global accesses can go: the others would leave gaps."""
     width, body = widest(loop, axis, memory), loop.body
     counters = {var for var, extent in zip(loop.vars, loop.extents, strict=True) if build.as_int(extent) != 1}
-    for (node, buffer, indices, _, _), _, aligned in _streams(loop, axis, memory):
+    for (node, buffer, indices, _, _), _, aligned, _ in _streams(loop, axis, memory):
+        if loop.is_async:  # It has no registers in which to regroup elements.
+            width = min(width, aligned)
         if buffer.scope is Scope.GLOBAL and (
             counters.issubset(free_vars(indices or ())) or isinstance(node, Atomic)
         ):
@@ -175,7 +196,11 @@ def for_all_lanes(
         if moving.terms.keys() - {lane} or memory_read(condition):
             return None
         step = moving.terms.get(lane, 0)
-        agree = width == 1 or not step or (abs(step) == 1 and divisor(fixed + (step < 0)) % width == 0)
+        agree = (
+            width == 1
+            or not step
+            or (abs(step) == 1 and known.proves(_divides(width, fixed + (step < 0), known)))
+        )
         worst = width - 1 if step < 0 and not agree else 0
         whole.append(known.simplify(substitute(condition, {lane: build.index(worst)})))
         is_exact = is_exact and agree

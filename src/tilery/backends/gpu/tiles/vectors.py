@@ -96,10 +96,22 @@ class Lanes:
                 return self._guarded(branch, condition, then_body, known)
             case (BufferStore(dst, to, BufferLoad(src, at)),) if dst.data is not src.data:
                 target, source = self._run(dst, to, known), self._run(src, at, known)
-                if target and source and target.offset == source.offset and target.length == self.width:
+                if target and source and self._match(target, source):
                     if moves := self._copy(target, source, known):
                         return moves
         return self._through_parts(body, known)
+
+    def _match(self, target: _Run, source: _Run) -> bool:
+        """Whether one run can move straight to the other, and no narrower than memory allows."""
+        narrowest = min(target.alignment.elements, source.alignment.elements)
+        holds_back = any(
+            run.buffer.scope in MEMORY and run.alignment.elements > narrowest for run in (target, source)
+        )
+        return (
+            target.offset == source.offset
+            and target.length == self.width
+            and (self.is_async or not holds_back)
+        )
 
     def _is_common(self, value: Expr, body: Body) -> bool:
         is_fixed = self.var not in free_vars(value) and not has_effect(value)

@@ -13,7 +13,7 @@ from tilery.backends.gpu.tiles.places import Place
 from tilery.backends.gpu.tiles.unit import GemmPlan, Registers
 from tilery.backends.gpu.tiles.uses import Use, uses_in
 from tilery.errors import Span
-from tilery.ir import Body, Buffer, Copy, Expr, Gemm, Reduce, Scan, Scope, Var, build
+from tilery.ir import Body, Buffer, Copy, CopyMode, Expr, Gemm, Reduce, Scan, Scope, Var, build
 from tilery.ir.traversal import substitute
 from tilery.layout.threads import ThreadLayout
 
@@ -48,6 +48,10 @@ class Loop:
     @property
     def size(self) -> int:
         return 0 if self.shape is None else math.prod(self.shape)
+
+    @property
+    def is_async(self) -> bool:
+        return self.copy is not None and self.copy.mode is CopyMode.ASYNC
 
     @cached_property
     def known(self) -> Analyzer:
