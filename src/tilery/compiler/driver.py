@@ -90,7 +90,7 @@ def _settings_of(launches: Sequence[PrimFunc], chosen: KernelSettings) -> list[K
                 span=launch.span,
             )
         name = (chosen.kernel_name or func.name) + (f"_{index}" if len(launches) > 1 else "")
-        each.append(replace(chosen, block_dim=launch.threads, cluster_dim=cluster, kernel_name=name))
+        each.append(replace(chosen, cluster_dim=cluster, kernel_name=name))
     return each
 
 
@@ -108,7 +108,9 @@ def _define(lowered: PrimFunc, settings: KernelSettings) -> KernelDefinition:
         scalars=[ScalarInfo(param.dtype) for param in lowered.params if isinstance(param, Var)],
         body=lowered,
     )
-    return integrate(expansion, settings)
+    launch = lowered.body[-1]
+    assert isinstance(launch, Launch)
+    return integrate(expansion, replace(settings, block_dim=launch.threads))  # A pass may add warps.
 
 
 def _is_dynamic(buffer: Buffer) -> bool:

@@ -41,10 +41,6 @@ class CudaDriver(StreamDriver):
 
     def by_value(self, argument: TensorMapArgument) -> bytes:
         view, box, swizzle = argument
-        if not view.size:  # The driver refuses an extent of 0.
-            raise TargetError(
-                "TMA cannot describe an empty array", hint="skip the call when an array is empty"
-            )
         dtype = view.dtype.name if view.dtype.name in _MAPPED_TYPES else f"uint{8 * view.itemsize}"
         return self.api.tensor_map(dtype, view.address, view.shape, view.strides, box, swizzle)
 

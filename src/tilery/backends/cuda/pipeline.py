@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from tilery.backends.cuda.hopper.producers import add_producer_warp
+from tilery.backends.cuda.hopper.transfers import lower_transfers
 from tilery.backends.cuda.legalize import select_instructions
 from tilery.backends.cuda.pairs import pair_conversions
 from tilery.backends.cuda.printer import capability_of
@@ -23,6 +25,8 @@ from tilery.backends.gpu.reports import record_prints
 from tilery.ir import PrimFunc
 from tilery.passes.runner import Pass
 
+_WITHOUT_PRODUCER = ("tl.disable_warp_specialized", "tl.disable_tma_lower")
+
 
 def pipeline(launch: PrimFunc, model: GpuModel, arch: str, pass_configs: Mapping[str, Any]) -> list[Pass]:
     generation = capability_of(arch)
@@ -36,14 +40,21 @@ def pipeline(launch: PrimFunc, model: GpuModel, arch: str, pass_configs: Mapping
     has_barriers = not launch_of(launch).thread_level and not pass_configs.get(
         "tl.disable_thread_storage_sync"
     )
-    staging = [shared.bound(pipeline_copies, model=model)] * (generation >= 80 and has_barriers)
+    has_producer = arch == "sm_90a" and not any(map(pass_configs.get, _WITHOUT_PRODUCER))
+    tile_passes = [
+        *[shared.bound(add_producer_warp, model=model)] * (has_producer and has_barriers),
+        *[shared.bound(pipeline_copies, model=model)] * (generation >= 80 and has_barriers),
+        *[shared.bound(lower_transfers, model=model)] * (generation >= 90),
+        *[copy_by_panels] * tensor_cores.has_wgmma,
+        commit_products,
+    ]
     return [
         shared.bound(refuse_vector_types, model=model),
         *shared.pipeline(
             launch,
             model,
             pass_configs,
-            tile_passes=[*staging, *[copy_by_panels] * tensor_cores.has_wgmma, commit_products],
+            tile_passes=tile_passes,
             matrix_unit=tensor_cores if generation >= 80 else None,
             thread_passes=[swizzle_tiles, pin_accumulators],
             ordered_passes=[fence_proxies, wrap_data_arithmetic],

@@ -131,12 +131,16 @@ class _Lives:
                         self._in_flight[wait].remove(tile)
 
     def _use(self, node: Node, role: int | None) -> None:
+        loads = (part for part in walk(node) if type(part) is Call and part.op.startswith("tensor_load"))
+        fed = {tile for call in loads for tile in self._tiles_in(call.args[0]) if role and not tile.roles}
+        for tile in fed:  # Whoever reads it later waits for the load, which may have begun at any time.
+            tile.use(0, self._now)
         for part in walk(node):
             if type(part) is Allocate and part.buffer.scope is Scope.SHARED:
                 self.tiles[part.buffer.data] = _Tile(part, len(self._loops))
             elif tile := self.tiles.get(part.data if type(part) is Buffer else part):  # type: ignore[call-overload]
                 tile.use(self._now, self._now)
-                tile.roles.update(() if role is None else (role,))
+                tile.roles.update(() if role is None or tile in fed else (role,))
                 if len(self._loops) > tile.loops_around:
                     self._loops[tile.loops_around].add(tile)
             elif type(part) is Call:

@@ -26,6 +26,7 @@ from tilery.ir import Buffer, Expr, Node, Var, build
 from tilery.ir.traversal import rewrite, walk
 
 _MAX_INT32 = 2**31 - 1
+_MAP_UNIT_BYTES = 16
 _MAX_TRACED_LAUNCHES = 16  # A trace keeps every scratch tensor alive.
 
 
@@ -292,6 +293,22 @@ class _Call:
         reports.deliver(lambda words: driver.download(memory, 0, 4 * words).view(np.int32))
         return report
 
+    def _describable(self, parameter: Parameter, view: DeviceView) -> DeviceView:
+        """A tensor map cannot be empty, but to a kernel one row of zeros is the same."""
+        if not view.size:
+            shape = (*[1] * (len(view.shape) - 1), _MAP_UNIT_BYTES // view.itemsize)
+            return views.upload(self._place, self._driver, np.zeros(shape, view.dtype))
+        if max(view.shape) > _MAX_INT32 - 512 or any(
+            stride <= 0 or stride % _MAP_UNIT_BYTES for stride in view.strides[:-1]
+        ):
+            raise ArgumentError(
+                f"{self._executable.plan.name}: TMA copies {parameter.name.removesuffix('_map')}, so its "
+                f"strides must be positive multiples of {_MAP_UNIT_BYTES} bytes and its extents below 2**31, "
+                f"but it has strides of {view.strides} bytes and the shape {view.shape}",
+                hint="pad its rows, or use T.copy in place of T.tma_copy",
+            )
+        return view
+
     def _argument(self, parameter: Parameter, value: Any, has_origin: bool) -> Any:
         match parameter.kind:
             case "buffer" if value.origin and not has_origin:
@@ -299,7 +316,9 @@ class _Call:
             case "buffer":
                 return value.memory
             case "tensor_map":
-                return TensorMapArgument(value, parameter.box, parameter.swizzle)
+                return TensorMapArgument(
+                    self._describable(parameter, value), parameter.box, parameter.swizzle
+                )
             case "extra":
                 return None
             case "origin":
