@@ -61,10 +61,6 @@ def _legalize(node: Node) -> Any:
             return _convert(value, dtype)
         case Call("reinterpret", (value,)):
             return _reinterpret(value, node.dtype)
-        case Call("round_to_odd", (Cast(value),)):
-            return Call("round_to_odd", (value,), float32)
-        case Call("round_to_odd", (Const(value),)):
-            return Call("round_to_odd", (build.const(int(value), int32 if value < 0 else uint32),), float32)
         case Call(op, args) if args and INTRINSICS[op].result is not Result.GIVEN:
             return _operate(op, *args)
     return node
