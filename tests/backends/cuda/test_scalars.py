@@ -91,10 +91,11 @@ def test_atomics_on_global_and_shared_memory(helpers, rng, dtypes):
     @T.prim_func
     def program(V: T.Tensor(6, "int64"), Out: T.Tensor((len(dtypes), 3, 2, 3), "float64")):
         for number, dtype in list(enumerate(dtypes)):
-            cells = T.alloc_global((3, 4), dtype)
+            # Bytes end in the middle of a word.
+            cells = T.alloc_global((3, 3 if dtype.endswith("8") else 4), dtype)
             with T.Kernel(1, threads=6):
                 tx = T.get_thread_binding()
-                tile = T.alloc_shared((3, 4), dtype)
+                tile = T.alloc_shared((3, 3), dtype)
                 T.fill(tile, 1)
                 T.fill(cells, 1)
                 T.sync_threads()
@@ -103,7 +104,7 @@ def test_atomics_on_global_and_shared_memory(helpers, rng, dtypes):
                     update(tile[row, tx % 3], V[tx], memory_order="acq_rel")
                 T.sync_threads()
                 T.copy(cells[:, :3], Out[number, :, 0, :])
-                T.copy(tile[:, :3], Out[number, :, 1, :])
+                T.copy(tile, Out[number, :, 1, :])
 
     for dtype, results in zip(dtypes, tilery.compile(program, [1], target="cuda-sim")(values), strict=True):
         first, second = values.astype(dtype).reshape(2, 3)

@@ -26,11 +26,11 @@ _ATOMIC_ON_WORD = """
         return old;
     }"""
 _ATOMIC_IN_WORD = """
-    /* Swaps the whole aligned word that holds the cell. */
+    /* Swaps the whole aligned word that holds the cell. The first try only reads it, unless it is 0. */
     static inline $T @self($A$T* cell, $T value) {
         const $<uint32> place = ($<uint32>)($<uint64>)cell & 3, mask = MASK << 8 * place;
         $A$<uint32>* word = ($A$<uint32>*)(($A$<uint8>*)cell - place);
-        $<uint32> seen = @atomic_load<uint32>(word), expected;
+        $<uint32> seen = 0, expected;
         $T old;
         do {
             expected = seen;

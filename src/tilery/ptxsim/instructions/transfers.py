@@ -184,7 +184,10 @@ def _atomic(form: Form) -> Step:
             region.data[places] = new.view(np.uint8).reshape(places.shape)
             block.launch.changes += bool((new != old).any())
             if region.undefined is not None:
-                spoilt[threads] = before = region.undefined[places].any(axis=1)
+                # Swapping a word is how one of its bytes is updated, and the others then do not matter.
+                unwritten = region.undefined[places]
+                before = unwritten.all(axis=1) if operation == "cas" else unwritten.any(axis=1)
+                spoilt[threads] = before
                 fresh = np.any([block.undefined_bits(source)[threads] != 0 for source in sources], axis=0)
                 region.undefined[places] = 0xFF * (fresh | before & (operation != "exch"))[:, None]
             if results and turn:
