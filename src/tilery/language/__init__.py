@@ -260,9 +260,9 @@ __all__ = [
     "reduce_absmax", "reduce_abssum", "reduce_bitand", "reduce_bitor", "reduce_bitxor", "reduce_max",
     "reduce_min", "reduce_sum", "reinterpret", "reshape", "round", "rsqrt", "serial", "set_max_nreg",
     "shift_left", "shift_right", "short", "shuffle_elect", "sigmoid", "sin", "sinh", "sqrt", "symbolic",
-    "sync_threads", "sync_warp", "tan", "tanh", "tfloat32", "thread_binding", "thread_id", "thread_id_in_wg", "tma_copy",
-    "tma_store_arrive", "tma_store_wait", "trunc", "truncdiv", "truncmod", "uint", "uint8", "uint16",
-    "uint32", "uint64", "unroll", "use_swizzle", "vectorized", "view", "wait_wgmma", "warp_id",
+    "sync_threads", "sync_warp", "tan", "tanh", "tfloat32", "thread_binding", "thread_id", "thread_id_in_wg",
+    "tma_copy", "tma_store_arrive", "tma_store_wait", "trunc", "truncdiv", "truncmod", "uint", "uint8",
+    "uint16", "uint32", "uint64", "unroll", "use_swizzle", "vectorized", "view", "wait_wgmma", "warp_id",
     "warp_id_in_wg", "warpgroup_id", "wgmma_gemm", "writes", "ws",
 ]  # fmt: skip
 
