@@ -134,7 +134,8 @@ IRREGULAR = {
     ),
     "atomics": (
         (),
-        "old = T.atomic_add(B[0, 0], 1, return_prev=True)\nB[0, T.int32(old)] += old\nT.atomic_max(B[1, 1], old)",
+        "old = T.atomic_add(B[0, 0], 1, return_prev=True)\n"
+        "B[0, T.int32(old)] += old\nT.atomic_max(B[1, 1], old)",
     ),
     "a view": ((), "F = T.reshape(B, (36,))\nfor i, j in T.grid(6, 6): B[i, j] = F[35 - i * 6 - j] + 1"),
 }
@@ -291,3 +292,11 @@ def test_a_kernel_remarks_on_why_it_took_the_fallback():
 def test_only_sparse_operands_are_refused_on_a_gpu():
     with pytest.raises(tilery.TargetError, match="sparse operands"):
         tilery.compile("y(i) = A(i,j) * x(j)", formats={"A": "csr"}, target=GPU)
+
+
+def test_the_interpreter_tiles_only_long_loops(rng):
+    func, reference = nests.matmul(*DYNAMIC)
+    kernel = tilery.compile(func, [-1], target="interpreter")
+    nests.check(kernel, func, reference, rng, m=3, n=4, k=5)
+    nests.check(kernel, func, reference, rng, m=150, n=140, k=130)
+    assert tilery.compile(nests.matmul(3, 4, 5)[0], target="interpreter").definition.block_dim == (1, 1, 1)

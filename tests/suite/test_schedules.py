@@ -31,7 +31,7 @@ def test_a_nest_takes_its_rule_and_keeps_its_meaning(target, case, rng):
     func, reference = make(*sizes)
     schedule = explain(func, target)
     assert schedule.rule == rule
-    # The interpreter would run the loops as they are, one element at a time.
+    # The interpreter would run these short loops as they are.
     kernel = tilery.compile(schedule.program if target == "interpreter" else func, [-1])
     nests.check(kernel, func, reference, rng, m=6, n=45)
 

@@ -1,4 +1,4 @@
-"""Plain loop nests. Each function gives a program whose last parameter is its output, and a NumPy reference."""
+"""Plain loop nests. Each function gives a program, whose output comes last, and a NumPy reference."""
 
 import numpy as np
 

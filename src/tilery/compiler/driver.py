@@ -61,7 +61,7 @@ def lower(func: PrimFunc, options: CompileOptions) -> tuple[Plan, tuple[KernelDe
     func = check_instructions(verify(func), kind, getattr(backend, "arch", None) if "cuda" in kind else None)
     whole = run(merge_aliases(func, options.aliases), SHARED_PIPELINE)
     if not any(isinstance(node, Launch) for node in walk(whole)):
-        from tilery.schedules.scheduler import apply_default_schedule
+        from tilery.schedules.applying import apply_default_schedule
 
         whole = run(whole, [functools.partial(apply_default_schedule, target=options.target)])
     plan, launches = split_host(whole, options.out_idx)

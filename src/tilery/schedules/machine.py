@@ -55,6 +55,6 @@ class Machine:
         return self.target.max_shared_memory_per_block
 
     def reduction_bytes(self, threads: int, dtype: DType, results: int = 4) -> int:
-        """The most shared memory that lowering takes for a `T.reduce` with so many `results` in each thread."""
+        """The most shared memory that lowering takes for a `T.reduce`, of so many `results` a thread."""
         one = threads * dtype.bytes
         return max(one, min(results * one, self.shared_bytes // 4)) + _ALIGNMENT_BYTES

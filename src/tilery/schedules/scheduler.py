@@ -29,7 +29,6 @@ from tilery.ir import (
 )
 from tilery.ir.effects import memory_read
 from tilery.ir.traversal import defined_vars, free_vars, rewrite, walk
-from tilery.passes.remarks import remark
 from tilery.passes.scoped import analyzer_for, inside
 from tilery.passes.simplify import escaping_jumps, remove_unused, simplify
 from tilery.schedules.machine import Machine
@@ -54,6 +53,8 @@ _FEWEST_TRIPS_TO_LAUNCH = 4096
 _MOST_FUSED_STAGES = 24
 _LARGEST_THREAD_ARRAY_BYTES = 4096
 _LARGEST_NEW_TEMPORARY_ELEMENTS = 1 << 26
+# The interpreter takes a whole tile in one step, so a GPU's schedules suit it.
+ANY_GPU = Target({"kind": "any", "gpu": True, "max_shared_memory_per_block": 1 << 16})
 
 
 class Scheduled(NamedTuple):
@@ -64,7 +65,10 @@ class Scheduled(NamedTuple):
 
 def schedule(func: PrimFunc, target: Target) -> Scheduled:
     """`func` has had its indices widened."""
-    func, machine = simplify(with_sizes_written_out(with_serial_loops(func))), Machine(target)
+    func, machine = (
+        simplify(with_sizes_written_out(with_serial_loops(func))),
+        Machine(ANY_GPU if target.kind == "interpreter" else target),
+    )
     scheduler = _Scheduler(func, machine)
     parameters = {param.data for param in func.params if isinstance(param, Buffer)}
     outputs = {node.buffer.data for node in func.body if isinstance(node, Allocate) and node.is_output}
@@ -269,16 +273,3 @@ def _is_declaration(node: Stmt) -> bool:
 
 def _located(node: Node, work: Node) -> Node:
     return replace(node, span=work.span) if isinstance(node, Stmt) and node.span is None else node
-
-
-def apply_default_schedule(func: PrimFunc, target: Target) -> PrimFunc:
-    """Before:  for i in T.serial(4096): B[i] = A[i] * 2
-    After:   with T.Kernel(4) as bx: for j in T.Parallel(1024): B[bx * 1024 + j] = A[bx * 1024 + j] * 2
-    """
-    if target.kind == "interpreter":  # It runs the loops as they are, since they are the meaning.
-        tensors, rest = split_off_tensors(with_sizes_written_out(func).body)
-        return replace(func, body=(*tensors, *in_one_thread(rest, Machine(target)).body))
-    scheduled = schedule(func, target)
-    for note in scheduled.notes:
-        remark(note)
-    return scheduled.func

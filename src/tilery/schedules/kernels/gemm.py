@@ -45,11 +45,13 @@ from tilery.schedules.tiling import (
     tile,
     when,
 )
+from tilery.settings import usable_cores
 
 # A last axis this long is tiled alone, since its tiles are then plain copies.
 _LONG_AXIS = 48
-_FEWEST_CPU_BLOCKS = 16
-_SMALLEST_SHARED_CPU_TILE = 128
+_CPU_TILES = ((384, 512), (192, 512), (132, 512), (132, 256), (132, 128), (66, 128))
+_DYNAMIC_CPU_EDGE = 256
+_BLOCKS_PER_CORE = 4
 # What lowering may add to each tile, to align it.
 _ALIGNMENT_BYTES = 128
 
@@ -117,17 +119,15 @@ def _even(extent: int | None, most: int, step: int) -> int:
 def _cpu_sizes(spaces: tuple[Space, Space, Space], batch: int, dtype: DType, machine: Machine) -> _Sizes:
     m, n, k = spaces
     panel = machine.cpu.vector_registers // 8 * machine.lanes(dtype)
-    # The sums and both operands stay in the cache together.
-    most_k = 128
-    most_m = most_n = 256
-    while (most_m * most_n + (most_m + most_n) * most_k) * dtype.bytes > machine.cache_bytes:
-        most_m, most_n = (most_m // 2, most_n) if most_m >= most_n else (most_m, most_n // 2)
-    while (
-        batch * -(-m.estimate // most_m) * -(-n.estimate // most_n) < _FEWEST_CPU_BLOCKS
-        and max(most_m, most_n) > _SMALLEST_SHARED_CPU_TILE
-    ):
-        most_m, most_n = (most_m // 2, most_n) if most_m >= most_n else (most_m, most_n // 2)
-    return _Sizes(_even(m.size, most_m, 2), _even(n.size, most_n, panel), _even(k.size, most_k, 8), 2)
+    # Larger tiles copy their operands less often, until a tile of each no longer fits in the cache.
+    most_k = machine.cache_bytes // (sum(_CPU_TILES[0]) * max(dtype.bytes, 4)) // 64 * 64
+    for most_m, most_n in _CPU_TILES:
+        most_m, most_n = (
+            _DYNAMIC_CPU_EDGE if each.size is None else most for each, most in ((m, most_m), (n, most_n))
+        )
+        if batch * -(-m.estimate // most_m) * -(-n.estimate // most_n) >= _BLOCKS_PER_CORE * usable_cores():
+            break
+    return _Sizes(_even(m.size, most_m, 6), _even(n.size, most_n, panel), _even(k.size, most_k, 8), 2)
 
 
 def _gpu_sizes(spaces: tuple[Space, Space, Space], dtype: DType, machine: Machine) -> _Sizes:

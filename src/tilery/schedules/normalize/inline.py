@@ -45,7 +45,7 @@ def inline_temporaries(stages: Iterable[Stage], needed_after: Set[Var], known: A
 
 
 def sink_initialisations(stages: list[Stage]) -> list[Stage]:
-    """Move each store that needs no earlier stage down to the first stage that needs it, to fuse with that."""
+    """Move each store that needs no earlier stage down to the first that needs it, to fuse with that."""
     done: list[Stage] = []
     for at in reversed(range(len(stages))):
         stage = stages[at]
