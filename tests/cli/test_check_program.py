@@ -49,3 +49,7 @@ def test_wrong_calls(cli, options, message):
 def test_show_compiles_for_cuda_unless_told_otherwise(cli):
     assert ".target sm_80" in cli("show kernels.py:factory size=8 --stage ptx")
     assert "sm_90" in cli("show kernels.py:factory size=8 --stage sass -t 'cuda -arch=sm_90'")
+
+
+def test_the_sanitizer_points_to_check_for_a_gpu(cli):
+    assert "use tilery check" in cli("run kernels.py:plain -t cuda-sim --sanitize", status=2)

@@ -96,6 +96,8 @@ def compile_edited(program: Program, source: str | None, sanitize: bool = False)
             "and the interpreter has no C source",
             hint="use --target cpu, and --check to compare with the interpreter",
         )
+    if sanitize and program.target.is_gpu:
+        raise UsageError("--sanitize is for CPU kernels", hint="to check a GPU kernel, use tilery check")
     try:
         edit = None if source is None else read_edit(source)
     except FormatError as error:
@@ -135,7 +137,7 @@ def _call(kernel: Kernel, inputs: Mapping[str, Any], *, sanitize: bool = False) 
     if sanitize:
         from tilery.backends.cpu.sanitizer import run_sanitized
 
-        checked = ArgumentChecker(kernel.artifact.plan).check(tuple(arguments.values()))
+        checked = ArgumentChecker(kernel.artifact.plan, kernel.target).check(tuple(arguments.values()))
         outputs = run_sanitized(kernel.artifact, checked.inputs)
     else:
         returned = kernel(*arguments.values())
