@@ -149,3 +149,16 @@ def test_deleting_any_barrier_or_wait_is_found(rng, build):
         with pytest.raises(SimulationError) as caught:
             kernel.with_source(source[: found.start()] + source[found.end() :])(*arguments)
         assert caught.value.kind == "race"
+
+
+def test_deleting_any_wait_or_fence_of_a_hopper_matmul_is_found(rng):
+    with tilery.Target("cuda-sim -arch=sm_90a"):
+        kernel, arguments = _matmul(rng)
+    kernel(*arguments)
+    source = kernel.kernel_source
+    waits = list(re.finditer(r"^ +tl_(mbarrier_wait|gemm_wait_\d|wgmma_fence)\(.*$", source, re.MULTILINE))
+    assert len(waits) >= 4
+    for found in waits:
+        with pytest.raises(SimulationError) as caught:
+            kernel.with_source(source[: found.start()] + source[found.end() :])(*arguments)
+        assert caught.value.kind in ("race", "deadlock", "uninitialized")

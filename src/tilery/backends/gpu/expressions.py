@@ -71,6 +71,8 @@ class GpuExpressions(CPrinter):
             word = DType(f"uint{dtype.bits}")
             suffix = f"u{self.long_suffix * (dtype.bits == 64)}"
             return self.apply(f"as_{dtype}", word, f"{bits_of(node):#x}{suffix}")
+        if dtype == dtypes.uint64 and node.value >= 2**32:  # Such a number is a pattern of bits.
+            return Code(f"{node.value:#x}u{self.long_suffix}")
         if dtype.kind == "int" and dtype.bits >= 32 and node.value == dtype.min_value:
             return Code(f"({node.value + 1} - 1)")
         return super().constant(node)
