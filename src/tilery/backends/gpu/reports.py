@@ -19,7 +19,6 @@ from tilery.ir import (
     Allocate,
     Assert,
     Atomic,
-    Bind,
     Body,
     Break,
     Buffer,
@@ -38,14 +37,12 @@ from tilery.ir import (
     Section,
     Select,
     Stmt,
-    Var,
     While,
     build,
 )
 from tilery.ir.effects import prints
 from tilery.ir.intrinsics import has_effect
 from tilery.ir.traversal import Tree, children, map_children, rewrite, walk
-from tilery.passes.simplify import escaping_jumps
 
 # The header: whether a thread faulted, the site of the first that did, and the words that records asked for.
 FAULTED, FAULT_SITE, USED = range(3)
@@ -120,6 +117,10 @@ def _is_check(node: Node) -> bool:
     return isinstance(node, Call) and node.op == "check_index"
 
 
+def _has_while(tree: Tree) -> bool:
+    return any(isinstance(node, While) for node in walk(tree))
+
+
 def _waits(tree: Tree) -> bool:
     return any(has_effect(node) and getattr(node, "op", "") != "move" for node in walk(tree))
 
@@ -189,7 +190,6 @@ class _Place(NamedTuple):
     path: tuple[int, ...] = ()  # of the loops around
     counters: tuple[Buffer, ...] = ()  # their iterations so far
     section: int | None = None  # the position of the `Section` around
-    is_uniform: bool = True  # whether all threads come here together
 
 
 class _Recorder:
@@ -199,7 +199,6 @@ class _Recorder:
         self._sites = self._positions = 0
         size = _PRINTING_WORDS if prints(launch) else HEADER_WORDS
         self.reports = build.buffer("tl_reports", (_word(size),), int32, Scope.GLOBAL)
-        self._varying = {var for var, n in zip(launch.thread_vars, launch.threads, strict=True) if n > 1}
         minds_faults = with_faults and any(isinstance(node, Print | While) for node in walk(launch))
         self._sound = build.buffer("is_sound", (), dtypes.bool_, Scope.VAR) if minds_faults else None
 
@@ -212,32 +211,21 @@ class _Recorder:
         flag = Allocate(self._sound), BufferStore(self._sound, (), build.TRUE)
         return (*body[:start], *flag, *body[start:])
 
-    def _varies(self, tree: Tree) -> bool:
-        return any(
-            isinstance(node, Buffer) or has_effect(node) or (isinstance(node, Var) and node in self._varying)
-            for node in walk(tree)
-        )
-
     def _body(self, body: Body, place: _Place) -> Body:
         return map_children(body, lambda node: self._statement(node, place))
 
     def _statement(self, node: Stmt, place: _Place) -> Any:
         self._positions += 1
         position = self._positions
-        match node:
-            case Bind(var, value) if self._varies(value):
-                self._varying.add(var)
-            case Atomic(previous=Var() as previous):
-                self._varying.add(previous)
-        has_while = any(isinstance(inner, While) for inner in walk(node))
-        if not (prints(node) or (self._with_faults and _can_fault(node)) or (self._sound and has_while)):
+        if not (
+            prints(node) or (self._with_faults and _can_fault(node)) or (self._sound and _has_while(node))
+        ):
             return node
         match node:
             case Section(_, body):
                 return replace(node, body=self._body(body, place._replace(section=place.section or position)))
             case If(condition, then_body, else_body):
-                inner = place._replace(is_uniform=place.is_uniform and not self._varies(condition))
-                arms = self._body(then_body, inner), self._body(else_body, inner)
+                arms = self._body(then_body, place), self._body(else_body, place)
                 return (*self._faults(condition, node), If(self._clamped(condition), *arms, span=node.span))
             case For() | While():
                 return self._loop(node, place, position)
@@ -251,10 +239,6 @@ class _Recorder:
 
     def _loop(self, node: For | While, place: _Place, position: int) -> Body:
         header = (node.start, node.stop) if isinstance(node, For) else (node.condition,)
-        if self._varies(header) or escaping_jumps(node.body):
-            place = place._replace(is_uniform=False)
-            if isinstance(node, For):
-                self._varying.add(node.var)
         before: list[Stmt] = []
         first: list[Stmt] = []
         if prints(node) and place.section is None:
@@ -313,11 +297,10 @@ class _Recorder:
             BufferStore(self.reports, (build.call("add", used, HEADER_WORDS + at),), word)
             for at, word in enumerate(words)
         ]
-        body = Atomic("add", self.reports, (_word(USED),), _word(len(words)), used), If(fits, tuple(stores))
-        wanted: list[Expr] = [BufferLoad(self._sound, ())] if self._sound else []
-        # Lines on which all threads agree would be dropped by the host, and only fill the buffer.
-        names = [part for part in walk(node.values) if isinstance(part, Var)]
-        if place.is_uniform and place.section is None and not self._varies(tuple(names)):
-            wanted.append(build.call("eq", thread, 0))
-        condition = build.all_of(wanted)
-        return Section(name, body if condition == build.TRUE else (If(condition, body),), span=node.span)
+        body: Body = (
+            Atomic("add", self.reports, (_word(USED),), _word(len(words)), used),
+            If(fits, tuple(stores)),
+        )
+        if self._sound:
+            body = (If(BufferLoad(self._sound, ()), body),)
+        return Section(name, body, span=node.span)
