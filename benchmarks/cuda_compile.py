@@ -16,7 +16,10 @@ import time
 from pathlib import Path
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
-PROGRAMS = {"matmul": {"M": 4096, "N": 4096, "K": 4096}, "attention": {"heads": 32, "seq_len": 4096}}
+PROGRAMS = {
+    "matmul": {"M": 4096, "N": 4096, "K": 4096, "block_M": 128, "block_N": 128, "block_K": 32},
+    "attention": {"heads": 32, "seq_len": 4096, "dim": 64, "block_M": 64, "block_N": 64},
+}
 ROUNDS = 2
 
 

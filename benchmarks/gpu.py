@@ -17,7 +17,8 @@ from triton.testing import do_bench
 
 import tilery
 
-sys.path[:0] = [str(Path(__file__).parent), str(Path(__file__).parent.parent / "examples")]
+sys.path.insert(0, str(Path(__file__).parent))
+sys.path.insert(0, str(Path(__file__).parent.parent / "examples"))
 import attention as attention_example
 import matmul as matmul_example
 import triton_peers

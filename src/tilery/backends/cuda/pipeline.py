@@ -31,9 +31,9 @@ _WITHOUT_PRODUCER = ("tl.disable_warp_specialized", "tl.disable_tma_lower")
 def pipeline(launch: PrimFunc, model: GpuModel, arch: str, pass_configs: Mapping[str, Any]) -> list[Pass]:
     generation = capability_of(arch)
     tensor_cores = TensorCores(
+        arch,
         allows_tf32=bool(pass_configs.get("tl.enable_fast_math")),
         has_wgmma=arch == "sm_90a" and not pass_configs.get("tl.disable_wgmma"),
-        has_stmatrix=generation >= 90,
         undescribable=undescribable_memory(launch),
     )
     # Stages need barriers that the program does not have.

@@ -14,7 +14,7 @@ def _mma(depth: int, total: str, kind: str) -> Instruction:
     return Instruction(
         f"d: out {register}[4], a: in b32[4], b: in b32[2], c: in {register}[4]",
         f"mma.sync.aligned.m16n8k{depth}.row.col.{total}.{kind}.{kind}.{total} $d, $a, $b, $c;",
-        since=80,
+        since=89 if kind.startswith("e") else 80,
         orders_memory=False,
     )
 
@@ -40,7 +40,15 @@ def _wgmma(depth: int, total: str, kind: str, a: str) -> Instruction:
 
 
 # For each type of operand: the terms in 32 bytes, and the type of their sum.
-_KINDS = {"f16": (16, "f32"), "bf16": (16, "f32"), "tf32": (8, "f32"), "s8": (32, "s32"), "u8": (32, "s32")}
+_KINDS = {
+    "f16": (16, "f32"),
+    "bf16": (16, "f32"),
+    "tf32": (8, "f32"),
+    "s8": (32, "s32"),
+    "u8": (32, "s32"),
+    "e4m3": (32, "f32"),
+    "e5m2": (32, "f32"),
+}
 
 _MOVES = {
     # Lanes 8i to 8i + 7 give the 16-byte rows of matrix i. Lane n gets word n of each, or of its transpose.

@@ -1,4 +1,4 @@
-"""The examples against Triton's kernels with the same tiles, by what the simulator and the assembler count."""
+"""The examples against Triton's kernels with the same tiles, as the simulator and the assembler see them."""
 
 import runpy
 import sys

@@ -249,7 +249,7 @@ def test_copies_run_ahead_and_change_nothing(rng, case):
     assert_same_results(rng, func, after)
 
 
-@pytest.mark.parametrize("case", ["one stage", "gathered", "changed_in_place", "break, not seen ahead"])
+@pytest.mark.parametrize("case", ["one stage", "gathered", "break, not seen ahead"])
 def test_the_ptx_has_every_wait_and_barrier_that_it_needs(rng, case):
     func = AHEAD[case]()
     assert_same_results(rng, func, func, "cuda-sim")

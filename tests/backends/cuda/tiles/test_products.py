@@ -115,6 +115,34 @@ def test_the_rest_is_left_to_mma_with_a_remark(rng, m, dtype, reason):
     assert any(reason in remark for remark in kernel.remarks)
 
 
+@pytest.mark.parametrize(
+    "arch, dtype, opcode", [("sm_89", "float8_e4m3fn", "mma"), ("sm_90a", "float8_e5m2", "wgmma")]
+)
+def test_float8_takes_the_tensor_cores_that_have_it(rng, arch, dtype, opcode):
+    kernel = check(rng, f"cuda-sim -arch={arch}", 64, 16, 32, dtype, (False, opcode == "wgmma"))
+    assert kernel.last_report.instructions[opcode]
+
+
+@pytest.mark.parametrize("arch, store", [("sm_80", "st"), ("sm_90a", "stmatrix")])
+def test_fragments_move_by_matrices_and_without_conflicts(rng, arch, store):
+    @T.prim_func
+    def square(A: T.Tensor((64, 64), "float16"), C: T.Tensor((64, 64), "float16")):
+        with T.Kernel(1, threads=128):
+            a, out = T.alloc_shared((64, 64), "float16"), T.alloc_shared((64, 64), "float16")
+            held, c = T.alloc_fragment((64, 64), "float16"), T.alloc_fragment((64, 64), "float32")
+            T.copy(A, a)
+            T.copy(a, held)
+            T.gemm(held, a, c, clear_accum=True)
+            T.copy(c, out)
+            T.copy(out, C)
+
+    kernel = tilery.compile(square, out_idx=[1], target=f"cuda-sim -arch={arch}")
+    a = small(rng, (64, 64), "float16")
+    assert_same(kernel(a), (a.astype(np.float32) @ a).astype(np.float16))
+    counts = kernel.last_report
+    assert counts.instructions["ldmatrix"] and counts.instructions[store] and not counts.bank_conflicts
+
+
 def test_later_architectures_take_mma():
     ptx = tilery.compile(product(64, 16, 16, "float16"), target="cuda -arch=sm_120a").get_ptx()
     assert "mma.sync" in ptx and "wgmma" not in ptx
@@ -143,7 +171,7 @@ def test_a_swizzled_tile_is_right_in_slices_views_and_single_elements(rng, targe
     exact = a.astype(np.float32)
     expected = exact[1, :, 16:80] @ exact[1, 8:48, 32:].T + exact[0, :, 3:19] @ exact[1, 1:17, 5:45]
     assert_same(c, expected + exact[1, :40, :64].T)
-    with pytest.raises(tilery.KernelError, match="out of range|outside"):
+    with pytest.raises(tilery.KernelError, match="out of range"):
         kernel(a, c, 2)
 
 

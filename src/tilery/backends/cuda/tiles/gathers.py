@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from tilery.arith import Analyzer
 from tilery.backends.cuda.tiles.code import WORD_BYTES, total
-from tilery.backends.gpu.tiles.places import conjuncts
 from tilery.backends.gpu.tiles.runs import for_all_lanes
 from tilery.backends.gpu.tiles.vectors import Lanes
 from tilery.backends.gpu.tiles.work import Memory
@@ -99,7 +98,7 @@ def _without_condition(store: BufferStore, lanes: Lanes, known: Analyzer) -> Buf
         case BufferLoad():
             return store
         case Select(condition, BufferLoad(_, (first, *others)) as load) if others:
-            found = for_all_lanes(conjuncts(condition), lanes.var, lanes.width, known)
+            found = for_all_lanes(build.conjuncts(condition), lanes.var, lanes.width, known)
             if found and found[1]:
                 first = build.select(found[0], first, build.const(-1, first.dtype))
                 return replace(store, value=replace(load, indices=(first, *others)))
