@@ -51,7 +51,10 @@ def pytest_configure(config):
     environment = pytest.MonkeyPatch()
     environment.setenv("TILERY_CACHE_DIR", cache)
     for name in os.environ.keys() - {"TILERY_CACHE_DIR", "TILERY_CC", "TILERY_NUM_THREADS"}:
-        if name.startswith(("TILERY_", "TILELANG_")) and name != "TILERY_REQUIRE_TOOLCHAINS":
+        if name.startswith(("TILERY_", "TILELANG_")) and name not in (
+            "TILERY_REQUIRE_TOOLCHAINS",
+            "TILERY_TEST_SEEDS",
+        ):
             environment.delenv(name)
     config.add_cleanup(lambda: shutil.rmtree(cache, ignore_errors=True))
     config.add_cleanup(environment.undo)

@@ -101,6 +101,12 @@ def all_of(conditions: Iterable[Expr]) -> Expr:
     return reduce(lambda a, b: call("and", a, b), needed) if needed else TRUE
 
 
+def conjuncts(condition: Expr) -> list[Expr]:
+    if isinstance(condition, Call) and condition.op in ("and", "bit_and"):
+        return [part for operand in condition.args for part in conjuncts(operand)]
+    return [condition]
+
+
 def buffer(name: str, shape: Sequence[Expr | int], dtype: DType, scope: Scope) -> Buffer:
     """A contiguous buffer over memory of its own."""
     extents = tuple(extent if isinstance(extent, Expr) else index(extent) for extent in shape)

@@ -39,7 +39,6 @@ from tilery.ir import (
 )
 from tilery.ir.traversal import map_children, walk
 from tilery.passes.simplify import escaping_jumps, is_index_arithmetic
-from tilery.passes.variance import Variance
 
 _NAMED_BARRIERS = range(15, 0, -1)  # Users count theirs from the other end.
 
@@ -80,13 +79,13 @@ class _Inserter:
         self._launch = launch = groups.launch_of(func)
         self._model, self._orders_memory = model, orders_memory
         self._finder = TouchFinder(launch)
-        self._variance = Variance(launch)
+        self._variances = groups.Variances(launch)
         self._bytes = shared_memory.placements(func)
         nodes = list(walk(launch.body))
         definitions = {
             node.var: node.value for node in nodes if type(node) is Bind and is_index_arithmetic(node.value)
         }
-        self._hazards = Hazards(launch, self._variance, definitions)
+        self._hazards = Hazards(launch, self._variances, definitions)
         taken = {
             build.as_int(node.args[0])
             for node in nodes
@@ -185,7 +184,7 @@ class _Inserter:
             )
 
         (node,) = summary.body
-        converger = Converger(self._barrier(place.group, node.span), self._variance, vote_cell)
+        converger = Converger(self._barrier(place.group, node.span), self._variances[place.group], vote_cell)
         return replace(summary, body=converger.converged(node)) if converger.holds_barrier(node) else summary
 
     # Statements
@@ -230,15 +229,15 @@ class _Inserter:
 
     def _after_operands(self, node: Stmt, operands: tuple[Expr, ...], place: _Place) -> list[_Summary]:
         """Read what `node` needs into names, so that a barrier can come between."""
-        is_split = isinstance(node, If) and node.else_body and self._variance.varies(node.condition)
+        varies = self._variances[place.group].varies
+        is_split = isinstance(node, If) and node.else_body and varies(node.condition)
         names = {
             operand: build.var("taken" if isinstance(node, If) else "operand", operand.dtype)
             for operand in operands
             if self._finder.of(operand, place.group).begun or (is_split and reads_memory(operand))
         }
-        self._variance.varying.update(
-            name for operand, name in names.items() if self._variance.varies(operand)
-        )
+        for variance in self._variances.values():
+            variance.varying.update(name for operand, name in names.items() if variance.varies(operand))
         reads = [self._leaf(Bind(name, operand, span=node.span), place) for operand, name in names.items()]
         node = map_children(node, lambda child: names.get(child, child) if isinstance(child, Expr) else child)
         match node:
@@ -249,7 +248,7 @@ class _Inserter:
         return [*reads, self._leaf(node, place)]
 
     def _branches(self, node: If, place: _Place) -> list[_Summary]:
-        if not self._variance.varies(node.condition):
+        if not self._variances[place.group].varies(node.condition):
             arms = self.body(node.then_body, place), self.body(node.else_body, place)
             jumps = [arm.at_jumps for arm in arms if arm.at_jumps is not None]
             return [
@@ -307,7 +306,7 @@ class _Inserter:
         return _Summary((replace(node, then_body=inner.body),), limited(first), limited(last))
 
     def _loop(self, node: For | While, place: _Place) -> _Summary:
-        diverges = self._variance.loop_diverges(node)
+        diverges = self._variances[place.group].loop_diverges(node)
         within = place._replace(is_diverged=place.is_diverged or diverges)
         parts = self._separated(self._summaries(node.body, within), within)
         inner = _joined(parts)

@@ -5,11 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from tilery.ir import Call, Cast, Const, Expr, Launch, PrimFunc, Select, Var, build, evaluate
+from tilery.ir import Call, Cast, Const, Expr, If, Launch, Node, PrimFunc, Select, Stmt, Var, build, evaluate
+from tilery.ir.traversal import map_children
+from tilery.passes.variance import Variance
 
 
 class Group(NamedTuple):
@@ -88,6 +90,35 @@ def selected(condition: Expr, group: Group, launch: Launch, holds: bool = True) 
         return Group(group.first, 0)
     is_range = chosen[-1] - chosen[0] + 1 == len(chosen)
     return Group(group.first + int(chosen[0]), len(chosen)) if is_range else None
+
+
+class Variances(dict[Group, Variance]):
+    """What differs among the threads of each group, without the branches that all of those take alike."""
+
+    def __init__(self, launch: Launch) -> None:
+        self._launch = launch
+
+    def __missing__(self, group: Group) -> Variance:
+        launch = self._launch
+
+        def decided(node: Node) -> Any:
+            if not isinstance(node, Stmt):
+                return node
+            node = map_children(node, decided)
+            if not isinstance(node, If):
+                return node
+            taken = selected(node.condition, group, launch)
+            if taken is not None and taken.count in (0, group.count):
+                return node.then_body if taken.count else node.else_body
+            parts = build.conjuncts(node.condition)
+            return replace(
+                node, condition=build.all_of(p for p in parts if selected(p, group, launch) != group)
+            )
+
+        variance = self[group] = Variance(launch if group == whole_block(launch) else decided(launch))
+        if group.count == 1:
+            variance.varying.clear()
+        return variance
 
 
 def membership(group: Group, launch: Launch) -> Expr:

@@ -16,10 +16,9 @@ from numpy.typing import NDArray
 
 from tilery.arith import Analyzer, Linear
 from tilery.arith.analyzer import reads_memory
-from tilery.backends.gpu.groups import Group, computed, thread_indices
+from tilery.backends.gpu.groups import Group, Variances, computed, thread_indices, whole_block
 from tilery.ir import Buffer, Expr, Launch, Var, build
 from tilery.ir.traversal import free_vars
-from tilery.passes.variance import Variance
 
 _MOST_ENUMERATED = 1 << 17
 
@@ -42,6 +41,7 @@ class Touch:
     stale: frozenset[Var] = frozenset()  # may have another value where it is seen from
     ordered_within: Group | None = None  # a barrier of these threads lies between it and that place
     is_concurrent: bool = False  # made by a role that does its own synchronising
+    barrier: Expr | None = None  # of a signal
 
     def under(self, *conditions: Expr) -> Touch:
         return replace(self, conditions=self.conditions + conditions) if conditions else self
@@ -54,10 +54,10 @@ class _Index(NamedTuple):
 
 
 class Hazards:
-    def __init__(self, launch: Launch, variance: Variance, definitions: Mapping[Var, Expr]) -> None:
+    def __init__(self, launch: Launch, variances: Variances, definitions: Mapping[Var, Expr]) -> None:
         self._threads = thread_indices(launch)
         self._count = math.prod(launch.threads)
-        self._variance = variance
+        self._variances, self._variance = variances, variances[whole_block(launch)]
         self._known = Analyzer(definitions)
 
     def cross_threads(self, a: Touch, b: Touch) -> bool:
@@ -81,8 +81,11 @@ class Hazards:
 
     def leaves_out(self, signal: Touch, access: Touch) -> bool:
         """Whether a thread can make `access` and take no part in `signal`."""
+        varies = self._variances[signal.group].varies
+        if signal.barrier is not None and varies(signal.barrier):
+            return len(np.union1d(self._reaching(signal), self._reaching(access))) > 1
         unknown = (each for each in signal.conditions if computed(each, self._threads) is None)
-        if any(each not in access.conditions and self._variance.varies(each) for each in unknown):
+        if any(each not in access.conditions and varies(each) for each in unknown):
             return True
         return not np.isin(self._reaching(access), self._reaching(signal)).all()
 

@@ -75,7 +75,15 @@ def limited(touches: list[Touch]) -> list[Touch]:
     if len(touches) <= _MOST_TOUCHES:
         return touches
     coarse = {
-        (each.buffer, each.kind, each.group, each.ordered_within, each.is_concurrent, _kept(each)): each
+        (
+            each.buffer,
+            each.kind,
+            each.group,
+            each.ordered_within,
+            each.is_concurrent,
+            each.barrier,
+            _kept(each),
+        ): each
         for each in touches
     }
     return [replace(each, indices=None, conditions=_kept(each), counters=()) for each in coarse.values()]
@@ -130,10 +138,10 @@ class TouchFinder:
                 # Lockstep decides what a shared atomic gives back. Global ones have no order to keep.
                 kind = "atomic" if buffer.scope is Scope.GLOBAL else "write" if previous else op
                 return self._with(tree, Touch(buffer, indices, kind, group))
-            case Evaluate(Call("mbarrier_wait")):
-                return Touches([], [Touch(_SIGNAL, None, "signal", group)])
-            case Evaluate(Call(op)) if op in _ARRIVALS:
-                return Touches([Touch(_SIGNAL, None, "signal", group)], [])
+            case Evaluate(Call("mbarrier_wait", (barrier, _))):
+                return Touches([], [Touch(_SIGNAL, None, "signal", group, barrier=barrier)])
+            case Evaluate(Call(op, (barrier, *_))) if op in _ARRIVALS:
+                return Touches([Touch(_SIGNAL, None, "signal", group, barrier=barrier)], [])
             case Evaluate(Call(op)) if op in self._awaited:
                 return Touches([], [replace(each, group=group) for each in self._awaited[op].values()])
             case Call() if tree.op in INSTRUCTIONS or tree.op in ("move", "move_async"):

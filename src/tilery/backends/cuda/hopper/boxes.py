@@ -109,8 +109,7 @@ def _coordinate(index: Expr, known: Analyzer) -> Expr:
 
 
 def strides_of(tensor: Buffer) -> list[Expr]:
-    strides = [build.index(1)] if tensor.shape else []
-    found: list[Expr] = list(strides)
+    found: list[Expr] = [build.index(1)]
     for extent in reversed(tensor.shape[1:]):
         found.insert(0, build.call("mul", found[0], extent))
     return list(tensor.strides or found)

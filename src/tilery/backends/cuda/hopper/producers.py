@@ -56,7 +56,8 @@ def add_producer_warp(func: PrimFunc, model: GpuModel) -> PrimFunc:
     After:   if tx >= 128:
                  if tx == 128:
                      for k in T.serial(n):
-                         wait(empty[k % 3]); T.tma_copy(A[k], S[k % 3], barrier=full[k % 3]); arrive(full[k % 3])
+                         wait(empty[k % 3])
+                         T.tma_copy(A[k], S[k % 3], barrier=full[k % 3]); arrive(full[k % 3])
              else:
                  for k in T.serial(n): wait(full[k % 3]); T.gemm(S[k % 3], ...); arrive(empty[k % 3])
     """

@@ -1,4 +1,4 @@
-"""The stages of one pipelined loop, and the barriers by which a producer and its consumers pass them round."""
+"""The stages of one pipelined loop, and the barriers by which producer and consumers pass them on."""
 
 from __future__ import annotations
 

@@ -64,7 +64,7 @@ def lower_transfers(func: PrimFunc, model: GpuModel) -> PrimFunc:
         lowerer = _Lowerer(func, model)
         body = Places(launch, analyzer_for(func), model).rewrite(body, lowerer.visit)
         body = rewrite(body, lowerer.aligned)
-        if lowerer.stores:
+        if lowerer.stores:  # A block's tiles must outlive the stores that read them.
             body += located((instruction("bulk_wait", 0, _SOURCES),), launch.span)
     if not launch.thread_level and any(map(_reaches_other_blocks, nodes)):
         body = _while_all_blocks_live(body, launch)
@@ -144,7 +144,8 @@ class _Lowerer:
             body = issue("load", copy.barrier)
             if copy.multicast.bit_count() > 1:
                 is_sender = build.call("eq", block_rank(self._launch), _lowest(copy.multicast))
-                alone = only_if([known.simplify(build.call("not", self._receives(copy)))], body)
+                receives = self._receives(copy)
+                alone = () if receives == build.TRUE else (If(build.call("not", receives), body),)
                 body = (If(is_sender, issue("multicast", copy.barrier, copy.multicast), alone),)
             body = (instruction("mbarrier_expect", copy.barrier, boxes.size_bytes), *body)
         body = self._issued(copy, place, body)

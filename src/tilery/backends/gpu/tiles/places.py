@@ -4,29 +4,26 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tilery.arith import Analyzer
-from tilery.backends.gpu.groups import Group, linear_thread, membership, selected, whole_block
+from tilery.backends.gpu.groups import Group, Variances, linear_thread, membership, selected, whole_block
 from tilery.backends.gpu.model import GpuModel
 from tilery.backends.gpu.tiles.unit import Site
 from tilery.ir import (
     Bind,
     Body,
-    Call,
     Expr,
     For,
     If,
     Launch,
     LoopKind,
-    Node,
     Section,
     Stmt,
     Var,
     While,
     build,
 )
-from tilery.ir.traversal import map_children
 from tilery.passes.scoped import inside
 from tilery.passes.variance import Variance
 
@@ -54,12 +51,6 @@ class Place(NamedTuple):
 PlacedRule = Callable[[Stmt, Place], Body]
 
 
-def conjuncts(condition: Expr) -> list[Expr]:
-    if isinstance(condition, Call) and condition.op in ("and", "bit_and"):
-        return [part for operand in condition.args for part in conjuncts(operand)]
-    return [condition]
-
-
 def counter_of(loop: For) -> Counter | None:
     start, stop = build.as_int(loop.start), build.as_int(loop.stop)
     return None if start is None or stop is None or stop <= start else Counter(loop.var, start, stop - start)
@@ -68,10 +59,10 @@ def counter_of(loop: For) -> Counter | None:
 class Places:
     def __init__(self, launch: Launch, known: Analyzer, model: GpuModel) -> None:
         self._launch = launch
-        self._variances: dict[Group, Variance] = {}
+        self._variances = Variances(launch)
         block = whole_block(launch)
         site = Site(block, linear_thread(launch), inside(launch, known), model)
-        self.start = Place(site, self._variance(block))
+        self.start = Place(site, self._variances[block])
 
     def rewrite(self, body: Body, rule: PlacedRule) -> Body:
         return self._body(body, self.start.knowing(self.start.site.known.fork()), rule)
@@ -88,32 +79,8 @@ class Places:
         offset = build.call("sub", linear_thread(self._launch), group.first)
         thread = place.site.known.simplify(build.call("floormod", offset, group.count))
         return place._replace(
-            site=place.site._replace(group=group, thread=thread), variance=self._variance(group)
+            site=place.site._replace(group=group, thread=thread), variance=self._variances[group]
         )
-
-    def _variance(self, group: Group) -> Variance:
-        """Of the launch as `group` runs it, without the branches that all of its threads take alike."""
-
-        def decided(node: Node) -> Any:
-            if not isinstance(node, Stmt):
-                return node
-            node = map_children(node, decided)
-            if isinstance(node, If):
-                taken = selected(node.condition, group, self._launch)
-                if taken is not None and taken.count in (0, group.count):
-                    return node.then_body if taken.count else node.else_body
-                open_parts = [
-                    part for part in conjuncts(node.condition) if selected(part, group, self._launch) != group
-                ]
-                return replace(node, condition=build.all_of(open_parts))
-            return node
-
-        if group not in self._variances:
-            launch = self._launch if group == whole_block(self._launch) else decided(self._launch)
-            self._variances[group] = Variance(launch)
-            if group.count == 1:
-                self._variances[group].varying.clear()
-        return self._variances[group]
 
     def _body(self, body: Body, place: Place, rule: PlacedRule) -> Body:
         return tuple(part for node in body for part in self._statement(node, place, rule))
@@ -144,7 +111,7 @@ class Places:
         if not body:
             return ()
         inner = place.knowing(place.site.known.assuming(condition, holds))
-        for part in conjuncts(condition) if holds else [condition]:
+        for part in build.conjuncts(condition) if holds else [condition]:
             if not inner.variance.varies(part):
                 continue
             group = selected(part, inner.site.group, self._launch, holds)

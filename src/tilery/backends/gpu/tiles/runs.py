@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 from tilery import dtypes
 from tilery.arith import Analyzer, Linear
-from tilery.backends.gpu.tiles.places import conjuncts
 from tilery.backends.gpu.tiles.work import Loop, Memory
 from tilery.ir import (
     Atomic,
@@ -162,7 +161,7 @@ def _guarded(body: Body, loop: Loop, axis: int) -> Body:
     match body:
         case (Bind(_, value), *rest) if var not in free_vars(value):
             return _guarded(tuple(rest), loop, axis)
-        case (If(condition, then_body, ()),) if for_all_lanes(conjuncts(condition), var, 1, loop.known):
+        case (If(condition, then_body, ()),) if for_all_lanes(build.conjuncts(condition), var, 1, loop.known):
             return _guarded(then_body, loop, axis)
     return body
 

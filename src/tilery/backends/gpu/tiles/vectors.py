@@ -13,7 +13,6 @@ from tilery import dtypes
 from tilery.arith import Analyzer
 from tilery.backends.gpu.groups import computed
 from tilery.backends.gpu.tiles.code import located, unrolled
-from tilery.backends.gpu.tiles.places import conjuncts
 from tilery.backends.gpu.tiles.runs import (
     MEMORY,
     Alignment,
@@ -120,7 +119,7 @@ class Lanes:
     def _guarded(self, branch: If, condition: Expr, body: Body, known: Analyzer) -> Body | None:
         if not memory_written(body).isdisjoint(memory_read(condition)):
             return None
-        found = for_all_lanes(conjuncts(condition), self.var, self.width, known)
+        found = for_all_lanes(build.conjuncts(condition), self.var, self.width, known)
         if found is None:
             return self._through_parts((branch,), known)
         whole, is_exact = found
