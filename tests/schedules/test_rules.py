@@ -300,3 +300,10 @@ def test_the_interpreter_tiles_only_long_loops(rng):
     nests.check(kernel, func, reference, rng, m=3, n=4, k=5)
     nests.check(kernel, func, reference, rng, m=150, n=140, k=130)
     assert tilery.compile(nests.matmul(3, 4, 5)[0], target="interpreter").definition.block_dim == (1, 1, 1)
+
+
+def test_dense_notation_takes_halves_and_sums_them_in_float32():
+    ones = np.ones(4096, np.float16)
+    np.testing.assert_array_equal(
+        tilery.einsum("i,i", ones, ones, target="cpu"), np.float16(4096), strict=True
+    )

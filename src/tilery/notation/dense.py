@@ -6,6 +6,8 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
+import numpy as np
+
 from tilery import ir
 from tilery.abi.signature import Signature
 from tilery.dtypes import DType
@@ -101,13 +103,14 @@ class _Writer:
     def _stored(self, total: Sum) -> Read:
         order = [index for read in reversed(self._given) for index in read.by_level]
         indices = tuple(sorted(total.free, key=order.index))
-        tensor = Tensor(f"sum_{''.join(total.indices)}", Format.parse("dense", len(indices)), total.dtype)
-        shape = values_shape([self._sizes[index] for index in indices], total.dtype)
-        array = self.code.allocate(tensor.name, shape, numbers.part_type(total.dtype))
-        values = self.values[tensor] = Values(array, total.dtype)
+        dtype = np.dtype(np.float32) if total.dtype == np.float16 else total.dtype
+        tensor = Tensor(f"sum_{''.join(total.indices)}", Format.parse("dense", len(indices)), dtype)
+        shape = values_shape([self._sizes[index] for index in indices], dtype)
+        array = self.code.allocate(tensor.name, shape, numbers.part_type(dtype))
+        values = self.values[tensor] = Values(array, dtype)
         with self._loops(indices) as point:
             element = tuple(point.values())
-            values.store(self.code, element, numbers.constant(0, total.dtype))
+            values.store(self.code, element, numbers.constant(0, dtype))
             with self._loops(total.indices) as inner:
                 values.store(self.code, element, self._value(total.body, point | inner), adds=True)
         return Read(tensor, indices)

@@ -38,7 +38,13 @@ def compile_signature(signature: Signature, options: CompileOptions) -> Notation
             f"sparse operands and results cannot run on the target {options.target}",
             hint='use target="cpu" or target="interpreter", or make them dense',
         )
-    if _is_scheduled(signature, options.target):
+    halves = [each.name for each in signature.operands if each.dtype == "float16"]
+    if halves and (signature.gives_tensor or not is_dense(signature)):
+        raise ArgumentError(
+            f"{halves[0]}: values of type float16 are supported only where every tensor is a dense array",
+            hint="convert them to float32",
+        )
+    if halves or _is_scheduled(signature, options.target):
         func, remarks = loop_nest(signature), tuple[str, ...]()
     else:
         func, remarks = lower(signature)

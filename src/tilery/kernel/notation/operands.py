@@ -83,6 +83,12 @@ def bind(signature: Signature, values: Sequence[Any]) -> list[Bound]:
     return [bound[operand.name] for operand in signature.operands]
 
 
+def operand_dtype(dtype: Any) -> np.dtype[Any]:
+    """A dtype of sparse values, or float16, which only an all-dense expression takes."""
+    is_half = dtype is np.float16 or str(dtype).removeprefix("torch.") == "float16"
+    return np.dtype(np.float16) if is_half else value_dtype(dtype)
+
+
 def number_dtype(value: complex, others: Sequence[np.dtype[Any]]) -> np.dtype[Any]:
     """The dtype of a Python number, which adapts to the arrays beside it."""
     dtype = np.result_type(*others, type(value + 0)(0))
@@ -112,7 +118,7 @@ def _bind(signature: Signature, operand: Operand, value: Any) -> Bound:
         if name in signature.stated_formats and not is_plain:
             bound = as_storage(bound, Format.parse(operand.format, operand.rank))
         if isinstance(bound, np.ndarray):
-            return np.require(bound, value_dtype(bound.dtype), ["C", "A"])
+            return np.require(bound, operand_dtype(bound.dtype), ["C", "A"])
         is_other = name in signature.stated_index_dtypes and bound.index_dtype != operand.index_dtype
         return bound.astype(index_dtype=np.dtype(operand.index_dtype)) if is_other else bound
     except (ArgumentError, FormatError) as error:

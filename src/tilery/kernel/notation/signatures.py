@@ -14,6 +14,7 @@ from tilery.abi.signature import Operand, Signature
 from tilery.arrays.sparse.validation import value_dtype
 from tilery.errors import ArgumentError, CompileError, FormatError
 from tilery.formats import Format, FormatLike
+from tilery.kernel.notation.operands import operand_dtype
 from tilery.notation import parse
 from tilery.notation.lowering import value_type
 
@@ -40,7 +41,7 @@ def stated_signature(text: str, formats: Formats | None, dtype: Any, index_dtype
         width = value_dtype(widths.get(name, "int32")).name
         if width not in ("int32", "int64"):
             raise ArgumentError(f"index_dtype must be int32 or int64, but is {width}")
-        return Operand(name, ranks[name], str(format), value_dtype(dtypes.get(name, "float64")).name, width)
+        return Operand(name, ranks[name], str(format), operand_dtype(dtypes.get(name, "float64")).name, width)
 
     described = tuple(map(describe, operands))
     if assignment.accumulates and result.name not in dtypes:

@@ -8,12 +8,15 @@ from dataclasses import replace
 from typing import Any
 
 from tilery.arith import Analyzer
+from tilery.dtypes import int32
 from tilery.ir import (
     Allocate,
     Bind,
     Body,
     Buffer,
     BufferLoad,
+    Call,
+    Evaluate,
     Expr,
     Fill,
     Node,
@@ -22,7 +25,7 @@ from tilery.ir import (
     Var,
     build,
 )
-from tilery.ir.effects import accesses, memory_read
+from tilery.ir.effects import accesses, memory_read, memory_written
 from tilery.ir.traversal import children, map_children, substitute, walk
 from tilery.passes.guard_accesses import unproved_bounds
 from tilery.schedules.machine import Machine
@@ -169,6 +172,9 @@ def _rows_together(work: Fused, runs_across_rows: bool, machine: Machine) -> Cho
             body += (
                 Reduce(step.op, build.whole(partial.buffer), build.whole(cell.buffer), list(order).index(j)),
             )
+    if machine.is_gpu and not memory_written(work.stores).isdisjoint(memory_read(work.steps)):
+        # Another thread may have read what this one overwrites, and nothing else orders global memory.
+        body += (Evaluate(Call("sync_threads", (), int32)),)
     for axes, stages in _by_space(work_left):
         body += over(axes, placed(stores_of(stages))) if axes else per_row(stores_of(stages))
     values = {
