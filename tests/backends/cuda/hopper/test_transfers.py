@@ -74,7 +74,7 @@ def test_the_launcher_checks_dynamic_strides_and_takes_empty_and_unaligned_array
     a = small(rng, 5 * 24 + 1, "float16")
     for matrix in (a[:-1].reshape(5, 24), a[1:].reshape(5, 24), a[:0].reshape(0, 24)):
         assert_same(corner(matrix), np.pad(matrix[:, :16], ((0, 8 - len(matrix)), (0, 0))))
-    with pytest.raises(tilery.ArgumentError, match="TMA copies A.*multiples of 16 bytes"):
+    with pytest.raises(tilery.ArgumentError, match=r"TMA copies A.*multiples of 16 bytes"):
         corner(a[:100].reshape(5, 20))
 
 

@@ -48,5 +48,5 @@ def test_sm_80_executes_about_as_much_as_triton(benchmark, name):
 @pytest.mark.parametrize("name", ["matmul x64", "attention"])
 def test_sm_90a_takes_wgmma_unserialised(benchmark, name):
     kernel = benchmark.simulate_ours(CASES[name](benchmark), "sm_90a")
-    assert_is_clean(kernel, ("HGMMA",))
+    assert_is_clean(kernel, ("HGMMA", "UTMALDG"))
     assert b"serialized" not in Program.of(kernel.artifact).parts["log"]
