@@ -45,6 +45,8 @@ def interpreted(func, model):
                 lanes = build.buffer("lanes", (math.prod(launch.threads),), var.dtype, Scope.SHARED)
                 other = BufferLoad(lanes, (build.call("bit_xor", thread, distance.value),))
                 return Allocate(lanes), BufferStore(lanes, (thread,), value), Bind(var, other)
+            case Call("min_ordered" | "max_ordered" as op, (a, b)):
+                return build.select(build.call("lt" if op == "min_ordered" else "gt", a, b), a, b)
         return node
 
     return tilery.compile(rewrite(func, rule), target="interpreter")
