@@ -90,6 +90,12 @@ def test_float32_operands_keep_all_their_bits_and_their_infinities(rng):
     assert_same(c, expected)
 
 
+def test_tfloat32_is_stored_as_float32_and_keeps_ten_bits(rng):
+    a, c = normal(rng, (16, 16)), np.zeros((16, 16), np.float32)
+    gemm(a, np.eye(16, dtype=np.float32), c, T.tfloat32, "float32")
+    np.testing.assert_allclose(c, a, rtol=2**-10)
+
+
 def test_clear_accum_may_be_a_run_time_condition(rng):
     @tilery.jit
     def matmul(A: T.Tensor((20, 48), T.float16), B: T.Tensor((48, 24), T.float16)):

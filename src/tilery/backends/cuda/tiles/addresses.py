@@ -186,7 +186,7 @@ class _Hoister:
         size = address.buffer.dtype.bytes
         parts = [self._stage(_sum(changing, uint32, size))] * bool(changing)
         parts += [_sum(fixed, uint32, size)] * bool(fixed)
-        return reduce(_add, parts, BufferLoad(rows, (place,)))
+        return reduce(_add, [BufferLoad(rows, (place,)), *parts])
 
     def _stage(self, offset: Expr) -> Expr:
         """`offset`, under a name if the start of an iteration can compute it."""
