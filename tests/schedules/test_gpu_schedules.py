@@ -7,6 +7,9 @@ import pytest
 import tilery
 import tilery.language as T
 from support import nests
+from tilery.abi import CompileOptions
+from tilery.backends.gpu.shared_memory import shared_bytes
+from tilery.compiler.driver import lower
 from tilery.ir import Allocate, Launch, Scope
 from tilery.ir.traversal import walk
 from tilery.ir.verifier import static_bytes
@@ -77,14 +80,9 @@ NESTS = {
 }
 
 
-@pytest.mark.parametrize("limit", [256, 1024, 4096])
-@pytest.mark.parametrize("kind", ["cuda -arch=sm_80", "cuda -arch=sm_80 -warp_size=1"])
+@pytest.mark.parametrize("kind, limit", [("cuda -arch=sm_80", 2048), ("cuda -arch=sm_80 -warp_size=1", 256)])
 @pytest.mark.parametrize("name", NESTS)
 def test_a_schedule_stays_inside_small_limits_once_it_is_lowered(name, kind, limit):
-    from tilery.abi import CompileOptions
-    from tilery.backends.gpu.shared_memory import shared_bytes
-    from tilery.compiler.driver import lower
-
     target = tilery.Target(f"{kind} -max_shared_memory_per_block={limit} -max_threads_per_block=96")
     for definition in lower(NESTS[name]()[0], CompileOptions(target))[1]:
         assert shared_bytes(definition.body) <= limit

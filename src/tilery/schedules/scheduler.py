@@ -6,6 +6,7 @@ import math
 from collections import Counter
 from collections.abc import Set
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from tilery.arith import Analyzer
@@ -204,9 +205,7 @@ class _Scheduler:
                 if work is not None and not work.stores:
                     break
                 if work is not None and (choice := choose(work, self._machine)):
-                    choices.append(
-                        replace(choice, body=rewrite(choice.body, lambda n, w=work: _located(n, w)))
-                    )  # type: ignore[misc]
+                    choices.append(replace(choice, body=rewrite(choice.body, partial(_located, work))))
                     break
             else:
                 raise AssertionError("some rule takes any one stage")
@@ -271,5 +270,5 @@ def _is_declaration(node: Stmt) -> bool:
     return isinstance(node, Allocate | Bind | DeclBuffer | Assert)
 
 
-def _located(node: Node, work: Node) -> Node:
+def _located(work: Node, node: Node) -> Node:
     return replace(node, span=work.span) if isinstance(node, Stmt) and node.span is None else node

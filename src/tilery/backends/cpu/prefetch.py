@@ -72,7 +72,7 @@ class _Prefetcher(ScopedRewriter):
         rows = {(row.access.buffer, row.indices): row for loop in alike for row in _rows(node, loop, known)}
         if sum(row.size_bytes >= _PAGE_BYTES for row in rows.values()) > len({key[0] for key in rows}):
             return node  # Several long rows of one array at once keep the memory busy by themselves.
-        fetches = [_later_row(row, node.var, slowest.var) for row in rows.values()]
+        fetches = dict.fromkeys(_later_row(row, node.var, slowest.var) for row in rows.values())
         body = (replace(each, body=(*fetches, *each.body)) if each is slowest else each for each in node.body)
         bursts = (part for row in rows.values() for part in self._rest_of_row(row, node.var, known))
         return replace(node, body=(*bursts, *body))

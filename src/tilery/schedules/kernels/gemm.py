@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import NamedTuple
 
 from tilery.arith import Analyzer, Linear
@@ -187,9 +188,7 @@ def _as_region(value: Expr, order: tuple[Tiles, Tiles], depth: Tiles) -> Region 
         if len(axes) != 1 or len(holders) != 1 or tiles.size == 1:
             return None
         (axis,), (at,) = axes, holders
-        moving, rest = (
-            Analyzer().linear(value.indices[at]).partition(lambda term, axes=axes: uses(term, axes))
-        )  # type: ignore[misc]
+        moving, rest = Analyzer().linear(value.indices[at]).partition(partial(uses, axes=axes))
         is_padded = rest == Linear() and value.buffer.shape[at] == axis.extent
         if moving.terms != {axis.var: 1} or not (
             tiles is not depth or is_padded or tiles.holds(0) == build.TRUE

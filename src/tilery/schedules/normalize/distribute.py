@@ -27,7 +27,7 @@ from tilery.ir.effects import Access, accesses, commute, memory_read, memory_wri
 from tilery.ir.traversal import defined_vars, free_vars, rewrite, substitute, walk
 from tilery.passes.simplify import simplify_body
 from tilery.schedules.normalize.folds import as_fold
-from tilery.schedules.normalize.forms import ZERO, Axis, Stage, conjuncts, count_nodes, uses, within
+from tilery.schedules.normalize.forms import ZERO, Axis, Stage, count_nodes, uses, within
 
 # A larger value is stored, so that a chain of names cannot grow exponentially.
 _LARGEST_INLINED_NODES = 120
@@ -82,7 +82,7 @@ class _Distributor:
             ) and first.buffer.data not in memory_read((first, second)):
                 return _stores(replace(first, value=Select(node.condition, first.value, second.value)))
         pieces = [
-            replace(piece, guard=build.all_of([condition, *conjuncts(piece.guard)]))
+            replace(piece, guard=build.all_of([condition, piece.guard]))
             for arm, condition in zip(arms, (node.condition, build.call("not", node.condition)), strict=True)
             for piece in arm
         ]
@@ -160,13 +160,13 @@ def _without_name(bind: Bind, rest: Body) -> Body:
 
 def _peel(pieces: list[Stage], axis: Axis, end: Expr, elsewhere: Analyzer, known: Analyzer) -> list[Stage]:
     """Take out of `pieces` those that run only when the counter is at `end`, and can go first."""
-    peeled, kept = [], list[Stage]()
+    peeled, kept = list[Stage](), list[Stage]()
     for piece in pieces:
         runs_once = not uses(piece.store.indices, [axis]) and elsewhere.proves(piece.guard, False)
         (peeled if runs_once and commute(piece, tuple(kept)) else kept).append(piece)
     pieces[:] = kept
     runs = build.call("gt", axis.extent, 0)
-    guarded = [replace(piece, guard=build.all_of([runs, *conjuncts(piece.guard)])) for piece in peeled]
+    guarded = [replace(piece, guard=build.all_of([runs, piece.guard])) for piece in peeled]
     return [substitute(piece, {axis.var: end}) for piece in guarded]
 
 

@@ -7,17 +7,17 @@ from dataclasses import replace
 from tilery.ir import BufferLoad, Call, Cast, Expr, Select, build
 from tilery.ir.effects import memory_read
 from tilery.passes.tile_loops import accumulator_type
-from tilery.schedules.normalize.forms import Axes, Fold, Stage, conjuncts, uses
+from tilery.schedules.normalize.forms import Axes, Fold, Stage, uses
 
 _OPERATORS = ("add", "min", "max", "min_nan", "max_nan", "bit_and", "bit_or", "bit_xor")
 
 
 def as_fold(stage: Stage, axes: Axes) -> Stage | None:
     """`stage`, which is repeated over `axes`, as one update by the fold of its terms."""
-    store, conditions = stage.store, conjuncts(stage.guard)
+    store, conditions = stage.store, build.conjuncts(stage.guard)
     cell, value = BufferLoad(store.buffer, store.indices), store.value
     if isinstance(value, Select) and value.if_false == cell:
-        conditions, value = conditions + conjuncts(value.condition), value.if_true
+        conditions, value = conditions + build.conjuncts(value.condition), value.if_true
     best = next((each for each in conditions if _direction(each, value, cell)), None)
     found = _update(value, cell) if best is None else (_direction(best, value, cell), value)
     conditions = [each for each in conditions if each is not best]

@@ -94,12 +94,6 @@ def within(axes: Iterable[Axis], known: Analyzer) -> Analyzer:
     return known
 
 
-def conjuncts(condition: Expr) -> list[Expr]:
-    if isinstance(condition, Call) and condition.op in ("and", "bit_and"):
-        return [part for operand in condition.args for part in conjuncts(operand)]
-    return [] if condition == build.TRUE else [condition]
-
-
 def count_nodes(tree: Tree) -> int:
     return sum(1 for _ in walk(tree))
 
