@@ -26,7 +26,9 @@ from tilery.ir.traversal import walk
 from tilery.ir.verifier import verify
 from tilery.passes.check_instructions import check_instructions
 from tilery.passes.check_tile_bounds import check_tile_bounds
+from tilery.passes.emulate_warps import emulate_warps
 from tilery.passes.erase_tfloat32 import erase_tfloat32
+from tilery.passes.fold_updates import fold_updates
 from tilery.passes.label_prints import label_prints
 from tilery.passes.localize_fragments import localize_fragments
 from tilery.passes.merge_aliases import merge_aliases
@@ -37,6 +39,7 @@ from tilery.passes.widen_indices import widen_indices
 SHARED_PIPELINE: list[Pass] = [
     erase_tfloat32,
     label_prints,
+    fold_updates,
     localize_fragments,
     widen_indices,
     check_tile_bounds,  # Its proofs rely on exact index arithmetic.
@@ -64,6 +67,12 @@ def lower(func: PrimFunc, options: CompileOptions) -> tuple[Plan, tuple[KernelDe
         from tilery.schedules.applying import apply_default_schedule
 
         whole = run(whole, [functools.partial(apply_default_schedule, target=options.target)])
+    if "cuda" in kind:
+        from tilery.backends.cuda.grid_barriers import lower_grid_barriers
+
+        whole = run(whole, [lower_grid_barriers])
+    elif kind != "interpreter":
+        whole = run(whole, [emulate_warps])
     plan, launches = split_host(whole, options.out_idx)
     return plan, tuple(
         _define(run(launch, backend.pipeline(launch)), settings)

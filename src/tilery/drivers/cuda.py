@@ -11,7 +11,7 @@ from typing import Any
 
 from tilery.drivers.devices import DeviceInfo, DeviceLimits
 from tilery.drivers.streams import Dim3
-from tilery.errors import KernelError, TargetError
+from tilery.errors import KernelError, TargetError, TileryError
 
 _SIMULATE = 'to run the same code with no GPU, compile with target="cuda-sim"'
 _UNASKED_SHARED_BYTES = 48 * 1024  # a function must opt in to more
@@ -210,6 +210,26 @@ class CudaApi:
         config.sharedMemBytes, config.hStream = shared_bytes, stream
         config.attrs, config.numAttrs = [attribute], 1
         self._call("cuLaunchKernelEx", config, function, parameters, 0)
+
+    def launch_cooperatively(
+        self,
+        function: Any,
+        grid: Dim3,
+        block: Dim3,
+        shared_bytes: int,
+        cluster: Dim3 | None,
+        stream: int,
+        parameters: int,
+    ) -> None:
+        """All blocks run at once. The kernel itself declares its clusters."""
+        try:
+            self._call("cuLaunchCooperativeKernel", function, *grid, *block, shared_bytes, stream, parameters)
+        except TileryError as error:
+            if "TOO_LARGE" in error.message:
+                error.hint = (
+                    f"T.sync_grid needs all {math.prod(grid)} blocks to fit at once: launch get_num_sms()"
+                )
+            raise
 
     def tensor_map(
         self,

@@ -29,6 +29,17 @@ def block_rank(launch: Launch) -> Expr:
     return rank
 
 
+def linear_thread(launch: Launch) -> Expr:
+    """A thread's place in its block, once indices are widened."""
+    place: Expr = build.index(0)
+    for var, extent in reversed(list(zip(launch.thread_vars, launch.threads, strict=True))):
+        if extent > 1:
+            place = (
+                var if place == build.index(0) else build.call("add", build.call("mul", place, extent), var)
+            )
+    return place
+
+
 def check_cluster(launch: Launch) -> None:
     cluster = launch.cluster
     if len(cluster) != 3 or min(cluster) < 1 or math.prod(cluster) > MAX_CLUSTER_SIZE:

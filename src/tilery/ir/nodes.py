@@ -315,7 +315,11 @@ class BufferStore(Stmt):
 
 @_node
 class Atomic(Stmt):
-    """Set an element to `op(element, value)` in one step, and bind `previous` to what it held."""
+    """Set an element to `op(element, value)` in one step, and bind `previous` to what it held.
+
+    Besides the operators of reductions there are "exchange", which leaves `value`, and "load", which
+    leaves the element as it is.
+    """
 
     op: str
     buffer: Buffer

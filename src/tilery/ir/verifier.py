@@ -246,7 +246,8 @@ class _Verifier:
             case nodes.Atomic(op, buffer, indices, value, previous, order):
                 self.element(buffer, indices)
                 self.expect(value, buffer.dtype, f"a value combined with {buffer.name}")
-                _check_fold(op, buffer)
+                if op not in ("load", "exchange"):
+                    _check_fold(op, buffer)
                 if order not in _MEMORY_ORDERS:
                     raise _error(
                         f"{order!r} is not a memory order", f"use one of {', '.join(_MEMORY_ORDERS)}"

@@ -5,13 +5,22 @@ from __future__ import annotations
 from tilery import ir
 from tilery.ir import Scope
 from tilery.language.buffers import Array, Point, Slice, suggested_name
-from tilery.language.diagnostics import builtin, here, mistake
+from tilery.language.diagnostics import builtin, describe, here, mistake, unsupported
+from tilery.language.elementwise import consecutive
 from tilery.language.regions import elements, paired, point_of, region_of
 from tilery.language.scalars import Scalar, Symbol, converted, static_flag
 from tilery.language.tile_ops import is_within_one_iteration
 from tilery.language.tracer import Kind, Tracer, current
 
 _ORDERS = ("relaxed", "consume", "acquire", "release", "acq_rel", "seq_cst")
+
+
+def _order(what: str, given: object, allowed: tuple[str, ...]) -> str:
+    order = "relaxed" if given is None else given
+    if not isinstance(order, str) or order not in allowed:
+        suffix = f" for {what}" * (isinstance(order, str) and order in _ORDERS)
+        raise mistake(f"{order!r} is not a memory order{suffix}", f"use one of {', '.join(allowed)}")
+    return order
 
 
 def _update(
@@ -36,9 +45,7 @@ def _atomic(op: str, dst: object, value: object, memory_order: object, return_pr
     what = f"T.atomic_{op}"
     tracer = current(what)
     tracer.check_unconditional(what)
-    order = "relaxed" if memory_order is None else memory_order
-    if not isinstance(order, str) or order not in _ORDERS:
-        raise mistake(f"{order!r} is not a memory order", f"use one of {', '.join(_ORDERS)}")
+    order = _order(what, memory_order, _ORDERS)
     target = region_of(dst, f"the destination of {what}")
     if target.buffer.dtype.kind == "bool" and op == "add":
         raise mistake(f"{what} cannot add to bool", f"make {target.buffer.name} int32")
@@ -105,3 +112,71 @@ def atomic_min(
     annotations: object = None,
 ) -> Scalar | None:
     return _atomic("min", dst, value, memory_order, return_prev)
+
+
+def _element(what: str, value: object) -> tuple[Tracer, Point]:
+    tracer = current(what)
+    tracer.check_unconditional(what)
+    if isinstance(value, Array) and not region_of(value, what).axes:
+        value = value[(0,) * len(value.shape)]
+    if not isinstance(value, Scalar):
+        raise mistake(f"{what} works on one element, but got {describe(value)}", "index it, as in Flags[i]")
+    return tracer, point_of(value, f"the element of {what}")
+
+
+@builtin
+def atomic_or(
+    dst: object, value: object, memory_order: object = None, return_prev: object = False
+) -> Scalar | None:
+    tracer, point = _element("T.atomic_or", dst)
+    dtype, order = point.buffer.dtype, _order("T.atomic_or", memory_order, _ORDERS)
+    if dtype.is_float:
+        raise mistake(
+            f"T.atomic_or takes integers, not {dtype}", f"make {point.buffer.name} an integer tensor"
+        )
+    previous = _previous(point) if static_flag(return_prev, "return_prev") else None
+    _update(tracer, "bit_or", point, value, order, previous)
+    return previous and Symbol(previous)
+
+
+def _previous(point: Point) -> ir.Var:
+    return ir.Var(suggested_name("previous"), ir.PrimType(point.buffer.dtype), span=here())
+
+
+@builtin
+def atomic_load(src: object, memory_order: object = "seq_cst") -> Scalar:
+    tracer, point = _element("T.atomic_load", src)
+    order = _order("T.atomic_load", memory_order, ("relaxed", "consume", "acquire", "seq_cst"))
+    _update(tracer, "load", point, 0, order, loaded := _previous(point))
+    return Symbol(loaded)
+
+
+@builtin
+def atomic_store(dst: object, src: object, memory_order: object = "seq_cst") -> None:
+    tracer, point = _element("T.atomic_store", dst)
+    order = _order("T.atomic_store", memory_order, ("relaxed", "release", "seq_cst"))
+    _update(tracer, "exchange", point, src, order)
+
+
+def _add_consecutive(count: int, dst: object, value: object, return_prev: object) -> None:
+    """Each element is updated in one step, as on a GPU, but not all of them together."""
+    what = f"T.atomic_addx{count}"
+    tracer = current(what)
+    if static_flag(return_prev, "return_prev"):
+        raise unsupported(f"{what} with return_prev=True", "call T.atomic_add for each element")
+    sources = consecutive(value, count, f"the value of {what}")
+    values = [source.load() for source in sources]
+    for target, each in zip(consecutive(dst, count, f"the destination of {what}"), values, strict=True):
+        _update(tracer, "add", target, each, "relaxed")
+
+
+@builtin
+def atomic_addx2(dst: object, value: object, return_prev: object = False) -> None:
+    """Add the two elements from `value` on to those from `dst` on."""
+    _add_consecutive(2, dst, value, return_prev)
+
+
+@builtin
+def atomic_addx4(dst: object, value: object, return_prev: object = False) -> None:
+    """Add the four elements from `value` on to those from `dst` on."""
+    _add_consecutive(4, dst, value, return_prev)

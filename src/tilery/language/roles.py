@@ -8,6 +8,7 @@ from typing import Any
 
 from tilery import dtypes, ir
 from tilery.ir import build
+from tilery.ir.warps import WARP_SIZE
 from tilery.language import functions
 from tilery.language.diagnostics import Traced, builtin, here, mistake
 from tilery.language.instructions import emit, in_kernel, in_range, issue
@@ -15,7 +16,6 @@ from tilery.language.launch import enclosing_launch
 from tilery.language.scalars import Scalar, as_int, expression, static_flag, static_int
 from tilery.language.tracer import Kind, current
 
-WARP_SIZE = 32
 WARPS_PER_GROUP = 4
 GROUP_SIZE = WARP_SIZE * WARPS_PER_GROUP
 _NAMED_BARRIERS = 16

@@ -120,6 +120,9 @@ class Tracer:
         self.on_kernel: Callable[[], None] = lambda: None
         # Gives the value of a T.const by its name, in an eager function.
         self.constant: Callable[[str], int] | None = None
+        # The operator of each T.alloc_reducer, and the T.comm_reducer that T.attr has named.
+        self.reducers: dict[Buffer, str] = {}
+        self.thread_reducer: object = None
         # What atomics have returned, until the user gives it a name.
         self.unnamed_results: set[Var] = set()
         self._depths: dict[int, tuple[ir.Node, int]] = {}  # by id, with the node that has it
@@ -194,7 +197,7 @@ class Tracer:
         self.check_unconditional()
         self._admit(statement, self.block)
         self.block.statements.append(statement)
-        if isinstance(statement, ir.Evaluate):  # After a wait, what others wrote is there.
+        if _may_wait(statement):  # After a wait, what others wrote is there.
             self._all_written_at = self.tick()
         for access in own_accesses(statement):
             if access.writes:
@@ -281,6 +284,13 @@ class Tracer:
                     seen.add(node)
                     pending.append(self.definitions.get(node, build.TRUE))
         return False
+
+
+def _may_wait(statement: Stmt) -> bool:
+    match statement:
+        case ir.Bind(_, ir.Call("block_count")) | ir.Evaluate():
+            return True
+    return isinstance(statement, ir.Atomic) and statement.order != "relaxed"
 
 
 def is_per_thread(buffer: Buffer) -> bool:

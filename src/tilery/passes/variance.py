@@ -9,6 +9,7 @@ from tilery.ir import (
     Body,
     Break,
     Buffer,
+    Call,
     Continue,
     Evaluate,
     For,
@@ -71,6 +72,8 @@ class Variance:
     def _statement(self, node: Stmt, diverged: bool, iteration_memory: set[Var] | None) -> None:
         """Inside a `Parallel`, `iteration_memory` is what its body has allocated."""
         match node:
+            case Bind(_, Call("block_count")) if not diverged:
+                pass
             case Bind(var, value):
                 if has_effect(value) or self.varies(value):
                     self.varying.add(var)

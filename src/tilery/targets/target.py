@@ -83,6 +83,16 @@ class Target:
     def warp_size(self) -> int:
         return self._limit("warp_size")
 
+    @property
+    def num_processors(self) -> int:
+        """How many blocks a persistent kernel should launch: a GPU's multiprocessors, or the CPU's threads."""
+        if self.kind == "cpu":
+            return settings.num_threads()
+        if device := attached(self.kind):
+            return device.processors
+        # With no device to ask: few where blocks are simulated, else those of an A100.
+        return 4 if self.kind in ("interpreter", "cuda-sim") else 108
+
     def _limit(self, name: str) -> int:
         if not self.is_gpu:
             raise TargetError(f"{name} is a limit of GPUs, and the {self.kind} target is no GPU")

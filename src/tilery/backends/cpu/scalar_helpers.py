@@ -23,6 +23,12 @@ _CHECK_INDEX = """
         }
         return index;
     }"""
+_ATOMIC_LOAD = """
+    static inline $T @self($T *cell, $T unused, int order) {
+        $T value;
+        __atomic_load(cell, &value, order);
+        return value;
+    }"""
 _ATOMIC = """
     static inline $T @self($T *cell, $T value, int order) {
         $T old, next;
@@ -53,6 +59,8 @@ def template(op: str, dtype: DType) -> str:
 
 
 def _atomic(op: str, dtype: DType) -> str:
+    if op == "load":
+        return _ATOMIC_LOAD
     if dtype.is_integer and op in COMBINERS:
         built_in = f"__atomic_fetch_{op.removeprefix('bit_')}(cell, value, order)"
         return f"static inline $T @self($T *cell, $T value, int order) {{ return {built_in}; }}"

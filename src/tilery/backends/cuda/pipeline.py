@@ -17,6 +17,7 @@ from tilery.backends.cuda.tiles.pipelining import pipeline_copies
 from tilery.backends.cuda.tiles.swizzle import undescribable_memory
 from tilery.backends.cuda.tiles.swizzling import swizzle_tiles
 from tilery.backends.cuda.tiles.tensor_cores import TensorCores
+from tilery.backends.cuda.warps import track_lanes
 from tilery.backends.gpu import pipeline as shared
 from tilery.backends.gpu.groups import launch_of
 from tilery.backends.gpu.legalize import legalize_scalars, refuse_vector_types, wrap_data_arithmetic
@@ -42,6 +43,7 @@ def pipeline(launch: PrimFunc, model: GpuModel, arch: str, pass_configs: Mapping
     )
     has_producer = arch == "sm_90a" and not any(map(pass_configs.get, _WITHOUT_PRODUCER))
     tile_passes = [
+        track_lanes,
         *[shared.bound(add_producer_warp, model=model)] * (has_producer and has_barriers),
         *[shared.bound(pipeline_copies, model=model)] * (generation >= 80 and has_barriers),
         *[shared.bound(lower_transfers, model=model)] * (generation >= 90),

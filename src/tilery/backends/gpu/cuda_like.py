@@ -24,6 +24,7 @@ FUNCTIONS = {
     **{(op, dtype): op for op in ("min", "max") for dtype in (int32, uint32)},
     **{(f"atomic_{op}", dtype): name for op, name in _ATOMICS.items() for dtype in (int32, uint32)},
     **{("atomic_add", dtype): "atomicAdd" for dtype in (float32, float64)},
+    **{("atomic_exchange", dtype): "atomicExch" for dtype in (int32, uint32, float32)},
     ("atomic_cas", uint32): "atomicCAS",
     ("as_uint32", float32): "__float_as_uint",
     ("as_float32", uint32): "__uint_as_float",

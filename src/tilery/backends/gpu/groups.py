@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tilery.ir import Call, Cast, Const, Expr, If, Launch, Node, PrimFunc, Select, Stmt, Var, build, evaluate
+from tilery.ir.clusters import linear_thread as linear_thread
 from tilery.ir.traversal import map_children
 from tilery.passes.variance import Variance
 
@@ -32,17 +33,6 @@ class Group(NamedTuple):
 
 def whole_block(launch: Launch) -> Group:
     return Group(0, math.prod(launch.threads))
-
-
-def linear_thread(launch: Launch) -> Expr:
-    """A thread's place in its block."""
-    place: Expr = build.index(0)
-    for var, extent in reversed(list(zip(launch.thread_vars, launch.threads, strict=True))):
-        if extent > 1:
-            place = (
-                var if place == build.index(0) else build.call("add", build.call("mul", place, extent), var)
-            )
-    return place
 
 
 def thread_indices(launch: Launch) -> dict[Var, evaluate.Array]:

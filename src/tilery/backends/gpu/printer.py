@@ -171,7 +171,8 @@ class GpuPrinter(GpuExpressions):
     def atomic(self, node: Atomic) -> None:
         """A relaxed operation between fences has any stronger order."""
         buffer = node.buffer
-        arguments = f"&{self.element(buffer, node.indices).text}, {self.exact(node.value)}"
+        arguments = f"&{self.element(buffer, node.indices).text}"
+        arguments += "" if node.op == "load" else f", {self.exact(node.value)}"
         update = f"{self.helpers.atomic(node.op, buffer.dtype, buffer.scope)}({arguments})"
         if node.order in ("release", "acq_rel", "seq_cst"):
             self.line(self.dialect.fence)

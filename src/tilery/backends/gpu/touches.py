@@ -137,7 +137,7 @@ class TouchFinder:
             case Atomic(op, buffer, indices, _, previous):
                 # Lockstep decides what a shared atomic gives back. Global ones have no order to keep.
                 kind = "atomic" if buffer.scope is Scope.GLOBAL else "write" if previous else op
-                return self._with(tree, Touch(buffer, indices, kind, group))
+                return _ordered(self._with(tree, Touch(buffer, indices, kind, group)), tree, group)
             case Evaluate(Call("mbarrier_wait", (barrier, _))):
                 return Touches([], [Touch(_SIGNAL, None, "signal", group, barrier=barrier)])
             case Evaluate(Call(op, (barrier, *_))) if op in _ARRIVALS:
@@ -185,6 +185,20 @@ class TouchFinder:
 
     def is_touched_by(self, node: Stmt) -> bool:
         return any(access.buffer.data in self._tracked for access in accesses(node))
+
+
+def _ordered(own: Touches, node: Atomic, group: Group) -> Touches:
+    """A release comes after what the whole group has done, and an acquire before what it will do."""
+    if node.buffer.scope is not Scope.GLOBAL:
+        return own
+    # Any one thread's store of a flag lets other blocks go on.
+    releasing = Group(group.first, 1) if node.op == "exchange" else group
+    releases = node.op != "load" and node.order in ("release", "acq_rel", "seq_cst")
+    acquires = node.op != "exchange" and node.order in ("consume", "acquire", "acq_rel", "seq_cst")
+    return Touches(
+        [Touch(_SIGNAL, None, "signal", releasing)] * releases + own.begun,
+        [Touch(_SIGNAL, None, "signal", group)] * acquires + own.ended,
+    )
 
 
 def _is_async_copy(tree: Tree) -> bool:

@@ -220,7 +220,7 @@ def update(
     _note(block, Use.ATOMIC, view, cells, lanes.only(active), None, block.span)
     if _is_direct(cells, active, previous) and cells.shape == lanes.shape:
         old = Vector(*_read(block, view, cells, block.span))
-        new = operators.apply(op, (old, value), dtype, dtype)
+        new = operators.updated(op, old, value, dtype)
         _write(view, cells, new.array, _taint_to_keep(block, buffer, new.taint, True))
         return old
 
@@ -234,7 +234,7 @@ def update(
         clean = np.zeros((), np.int32)
         previous_taint = np.zeros(lanes.shape, np.int32)
         previous_taint[chosen], after_taint = operators.fold_in_order(
-            "max",
+            op if op in ("load", "exchange") else "max",
             cells,
             np.broadcast_to(clean if start_taint is None else start_taint, cells.shape),
             pick(clean if value.taint is None else value.taint, active, lanes.shape),

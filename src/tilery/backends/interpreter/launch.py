@@ -52,12 +52,14 @@ def run_launch(
             for number, indices in enumerate(itertools.product(*map(range, shape))):
                 run.grid.enter(number)
                 if scheduler is not None:
-                    scheduler.run(indices)
+                    scheduler.run(number, indices)
                     continue
                 block = host.fork()
                 for var, index in zip(launch.block_vars, indices, strict=True):
                     block.values[var] = Ramp(index, var.dtype)
                 execute(block, launch.body, threads)
+            if scheduler is not None:
+                scheduler.finish()
     except TileryError as error:
         error.locate(block.span)
         if isinstance(error, KernelError) and error.kind != "race" and run.grid.count > 1:

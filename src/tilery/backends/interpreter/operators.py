@@ -145,6 +145,11 @@ def neutralize(op: str, array: Array, keep: Array, dtype: DType) -> Array:
     return np.where(keep, array, _identity(op, dtype))
 
 
+def updated(op: str, old: Value, value: Value, dtype: DType) -> Value:
+    """What an atomic leaves."""
+    return old if op == "load" else value if op == "exchange" else apply(op, (old, value), dtype, dtype)
+
+
 def fold_in_order(op: str, keys: Array, starts: Array, operands: Array, dtype: DType) -> tuple[Array, Array]:
     """Each key's running value before and after each operand. Equal keys have equal `starts`."""
     order = np.argsort(keys, kind="stable")
@@ -153,7 +158,9 @@ def fold_in_order(op: str, keys: Array, starts: Array, operands: Array, dtype: D
     for count in np.unique(counts):
         lanes = order[firsts[counts == count, None] + np.arange(count)]
         running = np.concatenate([starts[lanes[:, :1]], operands[lanes]], axis=1)
-        if dtype.is_float and (op in ("min", "max") or dtype.bits < 32):
+        if op in ("load", "exchange"):
+            running = running if op == "exchange" else running[:, :1].repeat(count + 1, axis=1)
+        elif dtype.is_float and (op in ("min", "max") or dtype.bits < 32):
             for step in range(count):
                 running[:, step + 1] = evaluate.apply(op, [running[:, step], running[:, step + 1]], dtype)
         else:

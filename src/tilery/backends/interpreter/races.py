@@ -58,7 +58,8 @@ class Grid:
     """The blocks of a launch, which run one after another in row-major order; or so, its clusters.
 
     A stamp stands for a block and a line. An earlier block has larger stamps, and none is 0, so the
-    maximum of a cell's stamps is that of the first block to use it.
+    maximum of a cell's stamps is that of the first block to use it. A block that has waited for later
+    ones goes on after them, and is checked against the earlier ones alone.
     """
 
     def __init__(self, shape: Shape, spans: list[Span | None], unit: str = "block") -> None:
@@ -69,17 +70,29 @@ class Grid:
         self.span_numbers = {span: number for number, span in enumerate(spans)}
         self.stamp_dtype = np.min_scalar_type((self.count + 1) * len(spans))
         self.released: set[int] = set()
+        self._acquired: set[int] = set()
+        # How often the grid's barrier has opened, and the threads that wait at it.
+        self.epoch = self.arrivals = 0
         self.enter(0)
 
     def enter(self, block: int) -> None:
         self.block = block
         self.first_stamp = (self.count - block) * len(self.spans)
         self.earlier_stamp = self.first_stamp + len(self.spans)
-        self.has_acquired = False
+
+    @property
+    def has_acquired(self) -> bool:
+        return self.block in self._acquired
+
+    def open_barrier(self) -> None:
+        self.epoch, self.arrivals = self.epoch + 1, 0
+        self.released.clear()
+        self._acquired.clear()
 
     def synchronize(self, order: str) -> None:
         """Note an atomic. A block that has acquired counts as ordered after all that have released."""
-        self.has_acquired |= order in ACQUIRES
+        if order in ACQUIRES:
+            self._acquired.add(self.block)
         if order in RELEASES:
             self.released.add(self.block)
 
@@ -96,10 +109,13 @@ class BlockHistory:
         self.first: dict[Use, Shadow] = {}
         # Where several blocks stored equal values: the last of them.
         self.restored: Shadow | None = None
+        self._epoch = grid.epoch
 
     def note(self, use: Use, view: View, cells: Cells, stored: Array | None, span: Span | None) -> None:
         """Check a use by the current block and remember it. A store has not happened yet."""
         grid = self.grid
+        if self._epoch != grid.epoch:
+            self.first, self.restored, self._epoch = {}, None, grid.epoch
         parts = spread(cells, view.width)
         stamps = {kind: record.get(parts) for kind, record in self.first.items()}
         counts: Array | bool = True

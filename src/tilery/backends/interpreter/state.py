@@ -19,6 +19,9 @@ if TYPE_CHECKING:
     from tilery.backends.interpreter.concurrent.team import Member
 
 
+ABSENT_LANE = ""  # stands for a buffer's name, among the reads of fresh memory
+
+
 @dataclass(slots=True)
 class Run:
     """What the blocks of a launch share. Dictionaries of `id`s spare comparing trees."""
@@ -65,6 +68,13 @@ class Block:
         where = ""
         if self.span is not None and self.span != span:
             where = f" at {self.span}" + (f" (`{self.span.text}`)" if self.span.text else "")
+        if name == ABSENT_LANE:
+            raise KernelError(
+                f"this shuffle reads a lane that takes no part in it, and {role}{where} depends on it",
+                kind="uninitialized",
+                hint="read only lanes that exist, that reach this line and that the mask names",
+                span=span,
+            )
         raise KernelError(
             f"this reads an uninitialised element of {name}, and {role}{where} depends on it",
             kind="uninitialized",

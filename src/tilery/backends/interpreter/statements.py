@@ -34,9 +34,11 @@ from tilery.backends.interpreter.values import (
     position,
     row_major_strides,
 )
+from tilery.backends.interpreter.warps import across_threads
 from tilery.errors import CompileError, KernelError
 from tilery.ir import nodes
 from tilery.ir.evaluate import Array
+from tilery.ir.warps import is_across_threads
 
 
 def execute(block: Block, body: nodes.Body, lanes: Lanes) -> Mask:
@@ -54,7 +56,10 @@ def execute(block: Block, body: nodes.Body, lanes: Lanes) -> Mask:
 
 
 def _bind(block: Block, node: nodes.Bind, lanes: Lanes) -> None:
-    block.values[node.var] = evaluate(block, node.value, lanes)
+    if isinstance(node.value, nodes.Call) and is_across_threads(node.value):
+        block.values[node.var] = across_threads(block, node.value, lanes)
+    else:
+        block.values[node.var] = evaluate(block, node.value, lanes)
 
 
 def _allocate(block: Block, node: nodes.Allocate, lanes: Lanes) -> None:

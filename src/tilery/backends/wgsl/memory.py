@@ -36,6 +36,7 @@ from tilery.ir import (
     While,
     build,
 )
+from tilery.ir.atomics import updated
 from tilery.ir.effects import accesses
 from tilery.ir.traversal import rewrite, walk
 from tilery.ir.verifier import static_bytes
@@ -218,7 +219,8 @@ class _Packer:
             remark(f"WGSL's atomics are relaxed, so {node.order} orders no other access", node.span)
         if data not in self._packed:
             view, indices = self._cell(data, self._offset(node))
-            steps.append(replace(node, op=node.op.removesuffix("_nan"), buffer=view, indices=indices))
+            op = "bit_or" if node.op == "load" else node.op.removesuffix("_nan")  # A load's value is 0.
+            steps.append(replace(node, op=op, buffer=view, indices=indices))
             return
         offset, value = steps.named("offset", self._offset(node)), steps.named("operand", node.value)
         cell = self._cell(data, _word_of(offset, dtype.bytes))
@@ -227,7 +229,7 @@ class _Packer:
         attempt = _Steps()
         word = attempt.named("word", BufferLoad(*cell))
         old = attempt.named("old", _from_bits(_shifted("shr", word, first_bit), dtype))
-        new = _shifted("shl", _to_bits(build.call(node.op, old, value)), first_bit)
+        new = _shifted("shl", _to_bits(updated(node.op, old, value)), first_bit)
         if dtype.bytes < _WORD_BYTES:
             others = build.call("bit_not", _mask(dtype.bytes, first_bit))
             new = build.call("bit_or", build.call("bit_and", word, others), new)

@@ -70,7 +70,9 @@ _SPELLED = frozenset(_SUMS | _PRODUCTS | _COMPARISONS | _LOGICAL | _BITWISE | _P
     "shl_masked",
     "shr_masked",
 }
-_ATOMICS = {op: f"atomic{op.removeprefix('bit_').title()}" for op in ("add", "min", "max", *_BITWISE)}
+_ATOMICS = {
+    op: f"atomic{op.removeprefix('bit_').title()}" for op in ("add", "min", "max", "exchange", *_BITWISE)
+}
 
 
 def print_module(definitions: Sequence[KernelDefinition]) -> str:

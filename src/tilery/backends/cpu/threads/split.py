@@ -20,7 +20,6 @@ from tilery.ir import (
     Buffer,
     BufferLoad,
     BufferStore,
-    Continue,
     DeclBuffer,
     Evaluate,
     Expr,
@@ -41,6 +40,7 @@ from tilery.ir import (
 )
 from tilery.ir.effects import accesses, commute, memory_read, own_accesses, prints
 from tilery.ir.traversal import fresh_copy, map_children, rewrite, walk
+from tilery.passes.jumps import jumps_to_flags
 from tilery.passes.remarks import remark
 from tilery.passes.scoped import analyzer_for, inside, throughout
 from tilery.passes.simplify import escaping_jumps, simplify_body
@@ -316,7 +316,7 @@ class _Splitter:
         )
         inner_mask = build.all_of((mask, BufferLoad(active, ())))
         search, found = self._any(inner_mask)
-        body = self._lower((*step, *_jumps_to_flags(loop.body, alive, going)), inner_mask)
+        body = self._lower((*step, *jumps_to_flags(loop.body, alive, going)), inner_mask)
         repeat = (*self._lower(test, mask), *search, If(build.call("not", found), (Break(),)), *body)
         return (*self._lower(tuple(setup), mask), While(build.TRUE, repeat, span=loop.span))
 
@@ -354,18 +354,3 @@ def _has_own_atomic(node: Stmt) -> bool:
     if isinstance(node, If):
         return any(map(_has_own_atomic, node.then_body + node.else_body))
     return any(map(_has_own_atomic, node.body)) if isinstance(node, For | While) else isinstance(node, Atomic)
-
-
-def _jumps_to_flags(body: Body, alive: Buffer, going: Buffer) -> Body:
-    """Clear `going` for a `continue`, and `alive` as well for a `break`; skip the rest without `going`."""
-    for position, node in enumerate(body):
-        if not escaping_jumps(node):
-            continue
-        if isinstance(node, If):
-            branches = (_jumps_to_flags(branch, alive, going) for branch in (node.then_body, node.else_body))
-            rest = _jumps_to_flags(body[position + 1 :], alive, going)
-            skipped = (If(BufferLoad(going, ()), rest, span=node.span),) if rest else ()
-            return (*body[:position], If(node.condition, *branches, span=node.span), *skipped)
-        flags = (going,) if isinstance(node, Continue) else (going, alive)
-        return (*body[:position], *(BufferStore(flag, (), build.FALSE, span=node.span) for flag in flags))
-    return body

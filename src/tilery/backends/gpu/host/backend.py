@@ -18,6 +18,8 @@ from tilery.backends.gpu.host.views import Place
 from tilery.backends.gpu.model import GpuModel
 from tilery.backends.plan_text import print_plan
 from tilery.ir import Buffer, PrimFunc
+from tilery.ir.traversal import walk
+from tilery.ir.waits import is_grid_barrier
 from tilery.passes.runner import Pass
 
 
@@ -102,6 +104,7 @@ class GpuBackend:
             self.shared_bytes(definition),
             reports and reports.to_json(),
             self.notes(definition),
+            any(map(is_grid_barrier, walk(definition.body))),
         )
 
     def load(self, artifact: Artifact) -> GpuExecutable:

@@ -31,6 +31,7 @@ class Entry:
     shared_bytes: int
     reports: Any = None  # JSON, if it prints or faults through a buffer
     notes: Any = None  # JSON, for the back end's own use
+    is_cooperative: bool = False  # whether all of its blocks must run at once
 
     @property
     def block(self) -> Dim3:

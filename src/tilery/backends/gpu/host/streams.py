@@ -132,6 +132,5 @@ class _Functions:
         start = words.buffer_info()[0]
         pointers = array("Q", [start + offset for offset in offsets])
         function, address = self._by_symbol[entry.symbol], pointers.buffer_info()[0]
-        driver.api.launch(
-            function, grid, entry.block, entry.shared_bytes, entry.cluster, driver.stream(), address
-        )
+        launch = driver.api.launch_cooperatively if entry.is_cooperative else driver.api.launch  # type: ignore[attr-defined]
+        launch(function, grid, entry.block, entry.shared_bytes, entry.cluster, driver.stream(), address)

@@ -11,6 +11,7 @@ import numpy as np
 
 from tilery.backends.interpreter.concurrent.clocks import NEVER, joined
 from tilery.backends.interpreter.concurrent.team import WARP_SIZE, Member, Wait, thread_names
+from tilery.backends.interpreter.races import Grid
 from tilery.errors import KernelError
 from tilery.ir.evaluate import Array
 
@@ -105,6 +106,17 @@ def arrive_named(member: Member, barrier: int, count: int, waits: bool) -> Wait 
         return f"the named barrier {barrier}, at which {gates[-1].arrivals} of {count} threads have arrived"
 
     return Wait(poll, describe, is_likely_cause=True) if waits else None
+
+
+def sync_grid(member: Member, grid: Grid) -> Wait:
+    """The launch opens it, once every thread of every block waits here."""
+    epoch = grid.epoch
+    grid.arrivals += int(member.running.sum())
+
+    def poll(waiting: Array) -> Array:
+        return waiting & (grid.epoch > epoch)
+
+    return Wait(poll, lambda _: "the rest of the grid to reach T.sync_grid")
 
 
 def _misuse(problem: str) -> KernelError:

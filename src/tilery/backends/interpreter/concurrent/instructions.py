@@ -19,6 +19,7 @@ KNOWN = frozenset(
     """sync_threads sync_warp sync_named arrive_named cluster_arrive cluster_wait
     mbarrier_init mbarrier_arrive mbarrier_expect mbarrier_arrive_expect mbarrier_arrive_async mbarrier_wait
     move_async bulk_copy_to_cluster async_commit bulk_commit async_wait bulk_wait gemm_wait
+    sync_grid block_count warp_index warp_xor warp_up warp_down warp_ballot warp_match
     fence_mbarrier_init fence_proxy_async set_registers elect map_shared_rank""".split()  # noqa: SIM905
 )
 
@@ -37,6 +38,8 @@ def run(block: Block, call: Call, lanes: Lanes) -> Wait | None:
             return gates.sync_warps(member, args[0])
         case "sync_named" | "arrive_named":
             return _named(member, args[0], args[1], waits=op == "sync_named")
+        case "sync_grid":
+            return gates.sync_grid(member, block.run.grid)
         case "cluster_arrive":
             gates.arrive_in_cluster(member, is_relaxed=bool(args[0][0]))
         case "cluster_wait":

@@ -6,7 +6,9 @@ first, so threads that parted meet again as soon as they can, and get ahead only
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,10 +17,10 @@ from tilery.backends.interpreter.concurrent import instructions, mbarriers, tran
 from tilery.backends.interpreter.concurrent.clocks import joined
 from tilery.backends.interpreter.concurrent.survey import Site, Survey
 from tilery.backends.interpreter.concurrent.tasks import Frame, Task
-from tilery.backends.interpreter.concurrent.team import Cluster, Member, quote, thread_names
+from tilery.backends.interpreter.concurrent.team import Cluster, Member, Wait, quote, thread_names
 from tilery.backends.interpreter.concurrent.watch import Watch, check_exit
 from tilery.backends.interpreter.independence import PER_THREAD
-from tilery.backends.interpreter.races import ACQUIRES, RELEASES, BlockHistory
+from tilery.backends.interpreter.races import ACQUIRES, RELEASES
 from tilery.backends.interpreter.state import Block
 from tilery.backends.interpreter.statements import execute
 from tilery.backends.interpreter.values import Lanes, Ramp, Shape, mask_of, row_major_strides
@@ -27,11 +29,19 @@ from tilery.ir import build, nodes
 from tilery.ir.effects import memory_written
 from tilery.ir.nodes import Buffer, Launch, Scope, Stmt, Var
 from tilery.ir.traversal import walk
+from tilery.ir.waits import is_polling, only_waits, waits_for_blocks
 
 _CONTROL = (nodes.If, nodes.For, nodes.While, nodes.Section, nodes.Break, nodes.Continue)
 # A loop of a thread-level launch may spin on memory, so it goes last after this many iterations.
 _SPINS = 64
+_POLLS = 4
 _MOST_LISTED = 8
+
+
+class _Running(NamedTuple):
+    cluster: Cluster
+    tasks: dict[Member, list[Task]]
+    watches: list[Watch]  # of global memory
 
 
 class Scheduler:
@@ -43,24 +53,80 @@ class Scheduler:
         products = [node for node in walk(launch) if isinstance(node, nodes.Gemm) and node.is_async]
         self._in_products = {each.buffer.data for node in products for each in (node.a, node.b, node.c)}
         host.run.instruction = instructions.run
-        written = memory_written(launch)
-        for view in list(host.views.values()):
-            if view.buffer.data in written and not isinstance(history := view.storage.history, Watch):
-                assert history is None or isinstance(history, BlockHistory)
-                view.storage.history = Watch(view, between_clusters=history)
+        self._polls = {
+            id(node): only_waits(node)
+            for node in walk(launch)
+            if isinstance(node, nodes.While) and is_polling(node)
+        }
+        self._in_idle_loops = {
+            id(part) for node in walk(launch) if self._polls.get(id(node)) for part in walk(node)
+        }
+        self._may_wait_for_others = bool(self._polls) or waits_for_blocks(launch) is not None
+        self._changes = self._rounds = 0  # the statements run outside idle loops; the turns of the grid
+        self._waiting: dict[int, _Running] = {}
+        self._written = memory_written(launch)
+        self._watches = self._new_watches()
 
-    def run(self, position: Shape) -> None:
-        """Run the cluster at `position` in the grid of clusters."""
+    def _new_watches(self) -> list[Watch]:
+        watches = {}
+        for view in self._host.views.values():
+            if view.buffer.data in self._written:
+                history = view.storage.history
+                history = history.between_clusters if isinstance(history, Watch) else history
+                watches.setdefault(id(view.storage), Watch(view, between_clusters=history))
+        return list(watches.values())
+
+    def run(self, number: int, position: Shape) -> None:
+        """Run the cluster at `position` in the grid of clusters, until it ends or waits for another."""
         cluster = Cluster(self._launch, self._time)
         tasks = {member: [self._start(member, position)] for member in cluster.members}
+        self._waiting[number] = _Running(cluster, tasks, self._watches)
+        self._resume(number)
+        if number in self._waiting:  # Its times overlap those of the next, so it keeps its own records.
+            self._watches = self._new_watches()
+        self._time += cluster.clocks.now
+
+    def finish(self) -> None:
+        """Give turns to the clusters that wait, until all have ended."""
+        grid = self._host.run.grid
+        everyone = grid.count * self._host.run.cluster_size * math.prod(self._launch.threads)
+        while self._waiting:
+            self._rounds += 1
+            if grid.arrivals == everyone:
+                grid.open_barrier()
+                for running in self._waiting.values():
+                    running.cluster.clocks.meet(np.arange(len(running.cluster.clocks.known)))
+            has_moved = [self._resume(number) for number in list(self._waiting)]
+            if not any(has_moved) and not any(map(self._release_in, self._waiting)):
+                grid.enter(number := next(iter(self._waiting)))
+                raise self._deadlock(self._waiting[number].tasks)
+
+    def _enter(self, number: int) -> _Running:
+        self._host.run.grid.enter(number)
+        for watch in self._waiting[number].watches:
+            watch.view.storage.history = watch
+        return self._waiting[number]
+
+    def _release_in(self, number: int) -> bool:
+        return self._release_one(self._enter(number).tasks)
+
+    def _resume(self, number: int) -> bool:
+        """Say whether anything moved."""
+        (cluster, tasks, _), has_ever_moved = self._enter(number), False
         while tasks:
             has_moved = [self._take_turn(member, each) for member, each in tasks.items()]
-            tasks = {member: each for member, each in tasks.items() if each}
-            if tasks and not any(has_moved) and not self._release_one(tasks):
-                raise self._deadlock(tasks)
+            for member in [member for member, each in tasks.items() if not each]:
+                del tasks[member]
+            if tasks and not any(has_moved):
+                if self._may_wait_for_others:
+                    return has_ever_moved
+                if not self._release_one(tasks):
+                    raise self._deadlock(tasks)
+            has_ever_moved = True
         for transfer in list(cluster.transfers):
             transfer.land(transfer.member.event(transfer.span))
-        self._time += cluster.clocks.now
+        del self._waiting[number]
+        return True
 
     def _start(self, member: Member, position: Shape) -> Task:
         launch, block = self._launch, self._host.fork()
@@ -90,6 +156,20 @@ class Scheduler:
         repeats = isinstance(frame.owner, nodes.While) and frame.index == 0
         if repeats and frame.turn % _SPINS == _SPINS - 1 and member.cluster.is_thread_level:
             task.demotions = 1 + max(each.demotions for each in tasks)
+
+    def _rest(self, task: Task, loop: Stmt) -> None:
+        """Every few iterations, a polling loop lets the others run. An idle one waits for a change."""
+        frame = task.frames[-1]
+        if frame.owner is not loop or frame.index or frame.turn % _POLLS != _POLLS - 1:
+            return
+        changes, rounds, is_idle = task.changes_seen, self._rounds, self._polls[id(loop)]
+        task.changes_seen = self._changes
+        task.wait = Wait(
+            lambda waiting: waiting & (self._changes != changes if is_idle else self._rounds != rounds),
+            lambda _: "a flag that nobody is left to change",
+            is_likely_cause=True,
+            advances=False,
+        )
 
     def _tidy(self, member: Member, tasks: list[Task]) -> None:
         """Drop the tasks that have ended, order the others, and merge those that are at one place."""
@@ -153,16 +233,20 @@ class Scheduler:
             return False
         if (task.threads & ~passing).any():
             tasks.append(task.split(mask_of(passing)))
+        if task.wait.advances:
+            task.advance()
         task.wait = None
-        task.advance()
         return True
 
     def _step(self, member: Member, task: Task, tasks: list[Task], node: Stmt, site: Site | None) -> bool:
         threads, gathers = task.threads, site is not None and site.gathers
         if gathers:
             member.meet(threads)
+        self._changes += id(node) not in self._in_idle_loops
         if isinstance(node, _CONTROL):
             tasks += filter(None, [task.steer(node, self._stops)])
+            if id(node) in self._polls:
+                self._rest(task, node)
         else:
             self._perform(member, task, node)
             if task.wait is None:

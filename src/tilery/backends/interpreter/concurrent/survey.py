@@ -17,6 +17,8 @@ from tilery.ir.evaluate import Array
 from tilery.ir.intrinsics import has_effect
 from tilery.ir.nodes import Body, Call, Expr, Launch, Scope, Stmt, Var
 from tilery.ir.traversal import Tree, walk
+from tilery.ir.waits import is_polling
+from tilery.ir.warps import is_across_threads
 from tilery.passes.variance import Variance
 
 _COMMON = (Scope.SHARED, Scope.FRAGMENT)
@@ -28,9 +30,10 @@ def is_concurrent(launch: Launch) -> bool:
 
 def _is_explicit(node: nodes.Node) -> bool:
     if isinstance(node, Call):
-        return has_effect(node) and node.op != "sync_threads"
+        return has_effect(node) and node.op != "sync_threads" and not is_across_threads(node)
     return (
         isinstance(node, nodes.AddressOf)
+        or is_polling(node)
         or (isinstance(node, nodes.Copy) and not node.is_plain)
         or (isinstance(node, nodes.Gemm) and node.is_async)
     )
@@ -125,6 +128,8 @@ def _header(node: Stmt) -> Stmt:
 
 def _gathers(header: Stmt) -> bool:
     if isinstance(header, nodes.Evaluate):
-        return header.call.op in ("sync_threads", "move", "move_async")
+        return header.call.op in ("sync_threads", "sync_grid", "move", "move_async")
+    if isinstance(header, nodes.Bind) and is_across_threads(header.value):
+        return True
     uses = (use for use in accesses(header) if not isinstance(use.node, nodes.AddressOf))
     return isinstance(header, nodes.Print) or any(use.buffer.scope in _COMMON for use in uses)

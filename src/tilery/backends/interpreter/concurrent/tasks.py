@@ -40,6 +40,7 @@ class Task:
         self.block, self.frames = block, frames
         self.wait: Wait | None = None
         self.demotions = 0  # A task with more runs only when the others cannot.
+        self.changes_seen = -1  # the scheduler's count, when it last rested in a polling loop
         self._run_on(lanes)
 
     def _run_on(self, lanes: Lanes) -> None:

@@ -29,6 +29,7 @@ class Wait(NamedTuple):
     poll: Callable[[Array], Array]  # gives those that now pass
     describe: Callable[[Array], str]  # completes "they wait for ..."
     is_likely_cause: bool = False
+    advances: bool = True  # whether it ends a statement, or else comes ahead of one
 
 
 def quote(span: Span | None) -> str:

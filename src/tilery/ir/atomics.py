@@ -1,0 +1,11 @@
+"""What an `Atomic` computes."""
+
+from __future__ import annotations
+
+from tilery.ir import build
+from tilery.ir.nodes import Expr
+
+
+def updated(op: str, old: Expr, value: Expr) -> Expr:
+    """What it leaves in its element."""
+    return old if op == "load" else value if op == "exchange" else build.call(op, old, value)

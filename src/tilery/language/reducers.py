@@ -1,0 +1,119 @@
+"""Reducers: fragments that many iterations of a `T.Parallel` loop may update.
+
+An update is an `Atomic`, which `passes.fold_updates` turns into a reduction where it can. So a reducer
+always holds its whole result, and finalising it only copies.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from tilery import ir
+from tilery.ir import Expr, build
+from tilery.ir.intrinsics import identity
+from tilery.language import tile_ops
+from tilery.language.allocation import alloc_fragment
+from tilery.language.buffers import Array, Point
+from tilery.language.diagnostics import builtin, describe, here, mistake
+from tilery.language.regions import point_of
+from tilery.language.scalars import Scalar, converted
+from tilery.language.tracer import Kind, current
+
+_OPERATORS = {
+    "sum": "add",
+    "max": "max",
+    "min": "min",
+    "bitand": "bit_and",
+    "bitor": "bit_or",
+    "bitxor": "bit_xor",
+}
+
+
+@dataclass(frozen=True)
+class _Update:
+    point: Point
+    op: str
+
+    def emit(self, value: object) -> None:
+        """It counts once for each iteration of a parallel loop, or for each thread that has its own value."""
+        tracer, buffer = current("a reducer"), self.point.buffer
+        operand, indices = converted(value, buffer.dtype, "an update"), self.point.index_exprs()
+        if tracer.innermost(Kind.PARALLEL) or any(map(tracer.varies_by_thread, (operand, *indices))):
+            tracer.emit(ir.Atomic(self.op, buffer, indices, operand, span=here()))
+        else:
+            self.point.store(Scalar(build.call(self.op, self.point.load().expr, operand)))
+
+    def operand_of(self, value: Expr) -> Expr | None:
+        """The `x` for which `value` is `op(element, x)`."""
+        match value:
+            case ir.Cast(inner):
+                return self.operand_of(inner)
+            case ir.Call("sub", (a, b)) if self.op == "add":
+                return self.operand_of(ir.Call("add", (a, build.call("neg", b)), value.dtype))
+            case ir.Call(op, (a, b)) if op == self.op:
+                for side, other in ((a, b), (b, a)):
+                    bare = side.value if isinstance(side, ir.Cast) else side
+                    if bare == ir.BufferLoad(self.point.buffer, self.point.index_exprs()):
+                        return other
+                    if (part := self.operand_of(side)) is not None:
+                        return build.call(op, build.cast(part, other.dtype), other)
+        return None
+
+
+class Reducer(Array):
+    __slots__ = ("op",)
+    op: str
+
+    def __setitem__(self, key: object, value: object) -> None:
+        target = self[key]
+        if isinstance(target, Scalar) and isinstance(value, Scalar):
+            update = _Update(point_of(target, "a reducer"), self.op)
+            if (operand := update.operand_of(value.expr)) is not None:
+                return update.emit(Scalar(operand))
+        super().__setitem__(key, value)
+
+
+@builtin
+def alloc_reducer(shape: object, dtype: object, op: str = "sum", replication: object = None) -> Any:
+    if not isinstance(op, str) or op not in _OPERATORS:
+        raise mistake(f"{op!r} is not the operation of a reducer", f"use one of {', '.join(_OPERATORS)}")
+    if not isinstance(replication, str | None) or replication not in (None, "all", "none"):
+        raise mistake(f"replication cannot be {replication!r}", 'leave it out, or pass "all" or "none"')
+    reducer = Reducer(alloc_fragment(shape, dtype).buffer)
+    reducer.op = _OPERATORS[op]
+    if op.startswith("bit") and reducer.dtype.is_float:
+        raise mistake(f"a {op} reducer holds integers, not {reducer.dtype}", "give it an integer dtype")
+    if op == "sum" and reducer.dtype.kind == "bool":
+        raise mistake("a reducer cannot sum into bool", 'make it int32, or pass op="bitor"')
+    current("T.alloc_reducer").reducers[reducer.buffer] = reducer.op
+    return reducer
+
+
+def _operator_of(given: object, buffer: ir.Buffer | None, what: str) -> str:
+    reducers = current(what).reducers
+    if buffer not in reducers:
+        raise mistake(f"{what} takes a reducer, but got {describe(given)}", "make it with T.alloc_reducer")
+    return reducers[buffer]
+
+
+@builtin
+def reducer_init(reducer: Any, init: object = None) -> None:
+    """Start from `init`, which counts once, or else from the identity of the operation."""
+    op = _operator_of(reducer, getattr(reducer, "buffer", None), "T.reducer_init")
+    start = Scalar(build.const(identity(op, reducer.dtype), reducer.dtype)) if init is None else init
+    tile_ops.fill(reducer, start)
+
+
+@builtin
+def reducer_update(element: object, value: object) -> None:
+    point = point_of(element, "the first argument of T.reducer_update")
+    _Update(point, _operator_of(element, point.buffer, "T.reducer_update")).emit(value)
+
+
+@builtin
+def finalize_reducer(reducer: object, dst: object = None, batch: object = 1) -> None:
+    """Copy the result to `dst`. Without that, the reducer itself is to be read."""
+    _operator_of(reducer, getattr(reducer, "buffer", None), "T.finalize_reducer")
+    if dst is not None:
+        tile_ops.copy(reducer, dst)
