@@ -23,11 +23,22 @@ _ELEMENTS: dict[str, tuple[Kind, int]] = {
     "float32": ("float", 32),
     "tfloat32": ("float", 32),  # float32, of which a product may drop 13 bits
     "float64": ("float", 64),
-    "float8_e4m3fn": ("float", 8),
-    "float8_e5m2": ("float", 8),
+    **{f"float8_{name}": ("float", 8) for name in ("e4m3fn", "e5m2", "e4m3fnuz", "e5m2fnuz", "e8m0fnu")},
+    # In memory these are two to a byte, the first in the low bits.
+    "int4": ("int", 4),
+    "uint4": ("uint", 4),
+    "float4_e2m1fn": ("float", 4),
 }
-# The types that NumPy lacks, and the largest finite value of each.
-_SMALL_FLOATS = {"bfloat16": float.fromhex("0x1.fep127"), "float8_e4m3fn": 448.0, "float8_e5m2": 57344.0}
+# The floats that NumPy lacks, and the largest finite value of each.
+_SMALL_FLOATS = {
+    "bfloat16": float.fromhex("0x1.fep127"),
+    "float8_e4m3fn": 448.0,
+    "float8_e5m2": 57344.0,
+    "float8_e4m3fnuz": 240.0,
+    "float8_e5m2fnuz": 57344.0,
+    "float8_e8m0fnu": 2.0**127,
+    "float4_e2m1fn": 6.0,
+}
 _ALIASES = {
     "float": "float32",
     "half": "float16",
@@ -80,8 +91,8 @@ class DType(str):
     @functools.cached_property
     def numpy(self) -> np.dtype[Any]:
         """NumPy's dtype of an element."""
-        if self.element not in _SMALL_FLOATS:
-            return np.dtype(str(self.element.stored_as))
+        if self.element not in _SMALL_FLOATS and self.bits >= 8:
+            return np.dtype(str(self.stored_as))
         # Importing it can take ten times as long as importing NumPy.
         import ml_dtypes
 
@@ -90,7 +101,7 @@ class DType(str):
 
     @property
     def bytes(self) -> int:
-        return self.bits * self.lanes // 8
+        return (self.bits * self.lanes + 7) // 8
 
     itemsize = bytes
 
@@ -110,7 +121,9 @@ class DType(str):
     @property
     def stored_as(self) -> DType:
         """The dtype of the arrays that hold it."""
-        return float32 if self == "tfloat32" else self
+        if self.bits < 8:
+            return int8 if self.kind == "int" else uint8
+        return float32 if self.element == "tfloat32" else self.element
 
     def with_lanes(self, lanes: int) -> DType:
         return self.element if lanes == 1 else DType(f"{self.element}x{lanes}")
@@ -124,24 +137,29 @@ class DType(str):
 
     @property
     def min_value(self) -> int | float:
-        """The most negative finite value."""
+        """The least finite value."""
+        if self.element == "float8_e8m0fnu":  # It holds only powers of two.
+            return 2.0**-127
         if self.is_float:
             return -self.max_value
         return -(1 << (self.bits - 1)) if self.kind == "int" else 0
 
     @property
     def has_infinity(self) -> bool:
-        return self.is_float and self.element != "float8_e4m3fn"
+        return self.is_float and "fn" not in self.element
 
     def as_torch(self) -> Any:
         import torch
 
+        if self == "float4_e2m1fn":
+            return getattr(torch, "float4_e2m1fn_x2", torch.uint8)
         return getattr(torch, self.stored_as)
 
 
 def _name_of(spec: object) -> str:
     if isinstance(spec, str):
-        name = str(spec)
+        # To ml_dtypes the short name is another type, which has infinities.
+        name = "float8_e4m3fn" if spec == "float8_e4m3" else str(spec)
     elif spec is int or spec is float or spec is bool:
         name = spec.__name__
     elif isinstance(spec, np.dtype) or (isinstance(spec, type) and issubclass(spec, np.generic)):
@@ -161,3 +179,8 @@ bfloat16 = DType("bfloat16")
 tfloat32 = DType("tfloat32")
 float8_e4m3fn = DType("float8_e4m3fn")
 float8_e5m2 = DType("float8_e5m2")
+float8_e4m3fnuz = DType("float8_e4m3fnuz")
+float8_e5m2fnuz = DType("float8_e5m2fnuz")
+float8_e8m0fnu = DType("float8_e8m0fnu")
+FLOAT8 = (float8_e4m3fn, float8_e5m2, float8_e4m3fnuz, float8_e5m2fnuz, float8_e8m0fnu)
+int4, uint4, float4_e2m1fn = DType("int4"), DType("uint4"), DType("float4_e2m1fn")

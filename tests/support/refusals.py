@@ -2,8 +2,7 @@
 
 from tilery.backends.gpu.refusals import RefusalError
 
-_FLOAT8 = {"float8_e4m3fn", "float8_e5m2"}
-_WGSL = {"float64", "int64", "uint64", *_FLOAT8}
+_WGSL = {"float64", "int64", "uint64"}
 ALLOWED = {"vulkan": _WGSL, "webgpu": _WGSL, "metal": {"float64", "int64 atomics", "uint64 atomics"}}
 
 

@@ -10,7 +10,15 @@ import numpy as np
 from tilery.dtypes import DType
 
 _KIND_CODES = {"int": 0, "uint": 1, "float": 2, "complex": 5}
-_NAME_CODES = {"bfloat16": 4, "bool": 6, "float8_e4m3fn": 10, "float8_e5m2": 12}
+_NAME_CODES = {
+    "bfloat16": 4,
+    "bool": 6,
+    "float8_e4m3fn": 10,
+    "float8_e4m3fnuz": 11,
+    "float8_e5m2": 12,
+    "float8_e5m2fnuz": 13,
+    "float8_e8m0fnu": 14,
+}
 
 
 class DLDataType(ctypes.Structure):

@@ -21,7 +21,10 @@ _TOLERANCES = {
     "float16": 2e-3,
     "bfloat16": 2**-6,
     "float8_e4m3fn": 2**-3,
+    "float8_e4m3fnuz": 2**-3,
     "float8_e5m2": 2**-2,
+    "float8_e5m2fnuz": 2**-2,
+    "float8_e8m0fnu": 2**-1,
 }
 
 

@@ -26,7 +26,7 @@ def const(value: bool | int | float, dtype: DType) -> Const:
     if dtype.is_integer and isinstance(value, int):
         lowest = int(dtype.min_value)
         return Const((value - lowest) % (1 << dtype.bits) + lowest, dtype)
-    if dtype.is_float and not value:
+    if dtype.has_infinity and not value:  # Some of the others lack a zero.
         return Const(float(value), dtype)
     return _from_array(evaluate.convert(np.asarray(float(value)), dtype.element), dtype)
 

@@ -29,6 +29,8 @@ def convert(value: Array, dtype: DType) -> Array:
     with np.errstate(all="ignore"):
         if source.is_float and source.bits < 32:
             value = value.astype(np.float32)
+        elif source.bits < 8:
+            value = value.astype(np.int8)
         if dtype.kind == "bool":
             return np.asarray(value != 0)
         if dtype.is_integer and source.is_float:
@@ -36,7 +38,9 @@ def convert(value: Array, dtype: DType) -> Array:
         if dtype.is_float and dtype.bits < 32:
             if value.dtype != np.float32:
                 value = _round_to_odd(value.astype(np.float64))
-            if dtype.bits == 8:
+            if dtype.bits == 4:  # It has no NaN, for which NVIDIA's instruction gives the largest value.
+                value = np.where(value == value, value, np.float32(dtype.max_value))
+            if dtype.bits <= 8:
                 value = np.asarray(np.clip(value, dtype.min_value, dtype.max_value))
         return value.astype(dtype.numpy)
 
@@ -100,6 +104,7 @@ _EXACT: dict[str, Callable[..., Any]] = {
     "bit_or": np.bitwise_or,
     "bit_xor": np.bitwise_xor,
     "bit_not": np.invert,
+    "mul_high": lambda a, b: a.astype(np.uint64) * b >> np.uint64(32),
     "popcount": lambda a: np.bitwise_count(_unsigned(a)),
     "clz": _clz,
     "lt": np.less,
@@ -146,4 +151,6 @@ def apply(op: str, args: list[Array], dtype: DType) -> Array:
         source = DType(args[0].dtype)
         if source.is_float and source.bits < 32:
             args = [arg.astype(np.float32) for arg in args]
+        elif source.bits < 8:
+            args = [arg.astype(np.int8) for arg in args]
         return convert(_EXACT[op](*args), dtype)

@@ -52,6 +52,7 @@ INTRINSICS: dict[str, Intrinsic] = {
     **_rows("exp exp2 exp10 log log2 log10 log1p sqrt rsqrt erf sigmoid", Intrinsic(1, _FLOAT)),
     **_rows("sin cos tan asin acos atan sinh cosh tanh floor ceil trunc round", Intrinsic(1, _FLOAT)),
     **_rows("isnan isinf isfinite", Intrinsic(1, _FLOAT, Result.BOOL)),
+    "mul_high": Intrinsic(2, ("uint",)),  # the upper half of the product of two uint32
     "reinterpret": Intrinsic(1, _ANY, Result.GIVEN),
     "sync_threads": Intrinsic(0, _ANY, Result.GIVEN, has_effect=True),
     # The rest come from lowering.

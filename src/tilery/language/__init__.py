@@ -8,7 +8,10 @@ from tilery.dtypes import DType as dtype
 from tilery.dtypes import (
     bfloat16,
     float8_e4m3fn,
+    float8_e4m3fnuz,
     float8_e5m2,
+    float8_e5m2fnuz,
+    float8_e8m0fnu,
     float16,
     float32,
     float64,
@@ -216,6 +219,7 @@ from tilery.language.transfers import (
 from tilery.layout import Fragment, Layout
 
 # Other spellings.
+float8_e4m3 = float8_e4m3fn
 float, half, double = float32, float16, float64
 int, short, long, uint = int32, int16, int64, uint32
 Buffer, symbolic, cdiv, c2d_im2col = Tensor, dynamic, ceildiv, im2col
@@ -247,23 +251,24 @@ __all__ = [
     "cp_async_barrier_noinc", "cta_id", "cta_id_in_cluster", "cuda", "cummax", "cumsum", "dec_max_nreg",
     "decl_buffer", "device_assert", "device_entry", "disable_warp_group_reg_alloc", "double", "dtype",
     "dynamic", "empty", "erf", "evaluate", "exp", "exp2", "exp10", "fence_proxy_async", "fill", "float",
-    "float8_e4m3fn", "float8_e5m2", "float16", "float32", "float64", "floor", "floordiv", "floormod", "fmod",
-    "gemm", "get_block_binding", "get_block_bindings", "get_block_extent", "get_block_extents",
-    "get_lane_idx", "get_thread_binding", "get_thread_bindings", "get_thread_extent", "get_thread_extents",
-    "get_warp_group_idx", "get_warp_idx", "get_warp_idx_sync", "grid", "half", "handle", "if_then_else",
-    "im2col", "import_source", "inc_max_nreg", "index_to_coordinates", "infinity", "int", "int8", "int16",
-    "int32", "int64", "ir", "isfinite", "isinf", "isnan", "lane_id", "let", "log", "log1p", "log2", "log10",
-    "long", "loop_break", "macro", "max", "max_value", "mbarrier_arrive", "mbarrier_arrive_expect_tx",
-    "mbarrier_expect_tx", "mbarrier_wait_parity", "meta_var", "min", "min_value", "named_barrier_arrive",
-    "nearbyint", "no_set_max_nreg", "parallel", "pdl_sync", "pdl_trigger", "popcount", "pow", "prim_func",
-    "print", "ptr", "ptx", "ptx_commit_group", "ptx_cp_async", "ptx_wait_group", "reads", "reduce",
-    "reduce_absmax", "reduce_abssum", "reduce_bitand", "reduce_bitor", "reduce_bitxor", "reduce_max",
-    "reduce_min", "reduce_sum", "reinterpret", "reshape", "round", "rsqrt", "serial", "set_max_nreg",
-    "shift_left", "shift_right", "short", "shuffle_elect", "sigmoid", "sin", "sinh", "sqrt", "symbolic",
-    "sync_threads", "sync_warp", "tan", "tanh", "tfloat32", "thread_binding", "thread_id", "thread_id_in_wg",
-    "tma_copy", "tma_store_arrive", "tma_store_wait", "trunc", "truncdiv", "truncmod", "uint", "uint8",
-    "uint16", "uint32", "uint64", "unroll", "use_swizzle", "vectorized", "view", "wait_wgmma", "warp_id",
-    "warp_id_in_wg", "warpgroup_id", "wgmma_gemm", "writes", "ws",
+    "float8_e4m3", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu",
+    "float16", "float32", "float64", "floor", "floordiv", "floormod", "fmod", "gemm", "get_block_binding",
+    "get_block_bindings", "get_block_extent", "get_block_extents", "get_lane_idx", "get_thread_binding",
+    "get_thread_bindings", "get_thread_extent", "get_thread_extents", "get_warp_group_idx", "get_warp_idx",
+    "get_warp_idx_sync", "grid", "half", "handle", "if_then_else", "im2col", "import_source", "inc_max_nreg",
+    "index_to_coordinates", "infinity", "int", "int8", "int16", "int32", "int64", "ir", "isfinite", "isinf",
+    "isnan", "lane_id", "let", "log", "log1p", "log2", "log10", "long", "loop_break", "macro", "max",
+    "max_value", "mbarrier_arrive", "mbarrier_arrive_expect_tx", "mbarrier_expect_tx", "mbarrier_wait_parity",
+    "meta_var", "min", "min_value", "named_barrier_arrive", "nearbyint", "no_set_max_nreg", "parallel",
+    "pdl_sync", "pdl_trigger", "popcount", "pow", "prim_func", "print", "ptr", "ptx", "ptx_commit_group",
+    "ptx_cp_async", "ptx_wait_group", "reads", "reduce", "reduce_absmax", "reduce_abssum", "reduce_bitand",
+    "reduce_bitor", "reduce_bitxor", "reduce_max", "reduce_min", "reduce_sum", "reinterpret", "reshape",
+    "round", "rsqrt", "serial", "set_max_nreg", "shift_left", "shift_right", "short", "shuffle_elect",
+    "sigmoid", "sin", "sinh", "sqrt", "symbolic", "sync_threads", "sync_warp", "tan", "tanh", "tfloat32",
+    "thread_binding", "thread_id", "thread_id_in_wg", "tma_copy", "tma_store_arrive", "tma_store_wait",
+    "trunc", "truncdiv", "truncmod", "uint", "uint8", "uint16", "uint32", "uint64", "unroll", "use_swizzle",
+    "vectorized", "view", "wait_wgmma", "warp_id", "warp_id_in_wg", "warpgroup_id", "wgmma_gemm", "writes",
+    "ws",
 ]  # fmt: skip
 
 

@@ -36,7 +36,7 @@ _UNSUPPORTED = {
         block sblock axis init launch_thread env_thread cta_id_in_pair""",
 }
 _DTYPES = """
-    float8_e4m3 float8_e[3458]m[0-4]*fnu* float6_e[23]m[23]fn float4_e2m1fn* int4 uint4
+    float8_e3m4 float8_e4m3b11fnuz float8_*x[0-9]* float6_e[23]m[23]fn float4_e2m1fn* int4 uint4
     *float[0-9]*x[0-9]* *int[0-9]*x[0-9]*"""
 
 

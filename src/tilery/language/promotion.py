@@ -44,7 +44,7 @@ def common_dtype(a: DType, b: DType) -> DType:
     if a.bits != b.bits:
         return a if a.bits > b.bits else b
     if a.is_float:
-        return dtypes.float32 if a.bits == 32 else dtypes.float16
+        return dtypes.float32 if a.bits == 32 or dtypes.float8_e8m0fnu in (a, b) else dtypes.float16
     return a if a.kind == "uint" else b
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from tilery.dtypes import tfloat32
+from tilery.dtypes import float32, tfloat32
 from tilery.ir import Buffer, Call, Cast, Const, Gemm, Node, PointerType, PrimFunc, PrimType, Var
 from tilery.ir.traversal import rewrite, walk
 
@@ -23,7 +23,9 @@ def erase_tfloat32(func: PrimFunc) -> PrimFunc:
     def erased(kind: Any) -> Any:
         if isinstance(kind, PointerType):
             return replace(kind, element=erased(kind.element))
-        return PrimType(kind.dtype.stored_as) if isinstance(kind, PrimType) else kind.stored_as
+        if isinstance(kind, PrimType):
+            return PrimType(erased(kind.dtype))
+        return float32 if kind == tfloat32 else kind
 
     def permit(node: Node) -> Node:
         if isinstance(node, Gemm) and tfloat32 in (node.a.buffer.dtype, node.b.buffer.dtype):

@@ -90,16 +90,6 @@ def test_accumulating_into_one_cell_in_parallel_is_refused():
         tilery.compile(main, target="cpu")
 
 
-def test_eight_bit_floats_are_refused_by_name():
-    @T.prim_func
-    def main(X: T.Tensor((4,), T.float8_e5m2), Y: T.Tensor((4,))):
-        with T.Kernel(1):
-            T.copy(X, Y)
-
-    with pytest.raises(tilery.CompileError, match="float8_e5m2"):
-        tilery.compile(main, target="cpu")
-
-
 @pytest.mark.parametrize("dtype", ["float32", "float64", "float16", "int8"])
 @pytest.mark.parametrize("shape", [(32, 48), (8, 20)])
 def test_transposes_in_registers(target, rng, dtype, shape):

@@ -141,7 +141,7 @@ def test_a_barrier_orders_a_tensor_only_where_that_matters(vulkan):
     assert "storageBarrier" not in tilery.compile(doubling()).kernel_source
 
 
-@pytest.mark.parametrize("dtype", ["float64", "int64", "float8_e5m2"])
+@pytest.mark.parametrize("dtype", ["float64", "int64"])
 def test_a_missing_dtype_is_refused_by_name(dtype):
     target = "webgpu -max_shared_memory_per_block=16384 -max_threads_per_block=256"
     with pytest.raises(

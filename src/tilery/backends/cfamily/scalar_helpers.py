@@ -35,6 +35,7 @@ _SIGNED = {
 }
 _UNSIGNED = {
     "abs": "a",
+    "mul_high": "($<uint64>)a * b >> 32",
     "shr": "b < 8 * sizeof a ? a >> b : 0",
     **dict.fromkeys(("truncdiv", "floordiv"), "b ? a / b : 0"),
     **dict.fromkeys(("truncmod", "floormod"), "b ? a % b : 0"),

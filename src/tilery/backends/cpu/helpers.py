@@ -10,6 +10,7 @@ from tilery.targets.cpu import CpuModel
 
 _SCALAR_TYPES = {
     dtypes.bool_: "uint8_t",
+    **dict.fromkeys(dtypes.FLOAT8, "uint8_t"),
     dtypes.float16: "uint16_t",
     dtypes.bfloat16: "uint16_t",
     dtypes.float32: "float",

@@ -8,7 +8,7 @@ from functools import partial, update_wrapper
 from tilery.backends.cpu.debugging import keep_names
 from tilery.backends.cpu.fuse import fuse_loops
 from tilery.backends.cpu.gemm import lower_gemms
-from tilery.backends.cpu.legalize import lower_block_atomics, refuse_unsupported_types
+from tilery.backends.cpu.legalize import lower_block_atomics
 from tilery.backends.cpu.prefetch import prefetch_rows
 from tilery.backends.cpu.threads import split_threads
 from tilery.backends.cpu.tile_ops import lower_tile_ops
@@ -32,7 +32,6 @@ def pipeline(launch: PrimFunc, cpu: CpuModel, *, debug_symbols: bool = False) ->
     if is_trusted(launch):  # It is plain serial loops already, and needs no guards.
         return [legalize_arithmetic, for_cpu(vectorize)]
     steps: list[Pass] = [
-        refuse_unsupported_types,
         simplify,  # Writes out names in indices, which every analysis below reads.
         check_races,
         clear_unwritten_tiles,

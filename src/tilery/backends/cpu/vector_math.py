@@ -9,6 +9,7 @@ from __future__ import annotations
 from tilery import dtypes
 from tilery.backends.cfamily.scalar_helpers import function, signature
 from tilery.backends.cpu.vector_helpers import assembly, fits_avx
+from tilery.backends.small_floats import Syntax
 from tilery.dtypes import DType
 from tilery.targets.cpu import CpuModel
 
@@ -142,7 +143,24 @@ def template(op: str, dtype: DType, cpu: CpuModel) -> str | None:
         return _half_conversion(op, dtype, dtype.element, cpu)
     if op.startswith("to_") and op[3:] in _NARROW:
         return _half_conversion(op, dtype, DType(op[3:]), cpu)
+    if op.startswith("to_") and (dtype.element in dtypes.FLOAT8 or op[3:] in dtypes.FLOAT8):
+        return _float8_conversion(op, dtype) if dtype.lanes >= 4 else _padded(op, dtype, 4)
     return None
+
+
+def _float8_conversion(op: str, dtype: DType) -> str:
+    words, floats, codes = (
+        each.with_lanes(dtype.lanes) for each in (dtypes.uint32, dtypes.float32, dtypes.uint8)
+    )
+    syntax = Syntax(
+        f"const $<{words}> {{}} = {{}};",
+        f"@blend<{words}>({{}}, ($<{words}>){{{{0}}}} | ({{}}), {{}})",
+        f"($<{words}>)({{}})",
+        f"($<{floats}>)({{}})",
+    )
+    if op == "to_float32":
+        return function(op, dtype, *syntax.widening(dtype.element, f"@to_uint32<{codes}>(a)"))
+    return function(op, dtype, *syntax.narrowing(DType(op[3:]), "a", f"@to_uint8<{words}>({{}})"))
 
 
 def _padded(op: str, dtype: DType, lanes: int) -> str:

@@ -50,6 +50,18 @@ def _conversion(op: str, source: DType, opcode: str) -> str:
     return function(op, source, f'$<{op[3:]}> b; asm("{opcode} %0, %1;" : {constraints}); return b;')
 
 
+def _float8_conversions(dtype: DType, kind: str) -> dict[tuple[str, DType], str]:
+    """The instructions convert pairs, the first operand's into the upper byte."""
+    narrow = f'asm("cvt.rn.satfinite.{kind}x2.f32 %0, %1, %1;" : "=h"(pair) : "f"(a));'
+    widen = f'asm("cvt.rn.f16x2.{kind}x2 %0, %1;" : "=r"(pair) : "h"(($<uint16>)a));'
+    return {
+        (f"to_{dtype}", float32): function(f"to_{dtype}", float32, f"$<uint16> pair; {narrow} return pair;"),
+        ("to_float32", dtype): function(
+            "to_float32", dtype, f"$<uint32> pair; {widen} return @to_float32<float16>(pair);"
+        ),
+    }
+
+
 def _half_atomic_add(kind: str) -> str:
     return f"""
         static inline $T @self($T* cell, $T value) {{
@@ -70,6 +82,7 @@ _TEMPLATES = {
 # By the least architecture that has them.
 _LATER_TEMPLATES = {
     80: {("to_bfloat16", float32): _conversion("to_bfloat16", float32, "cvt.rn.bf16.f32")},
+    89: _float8_conversions(dtypes.float8_e4m3fn, "e4m3") | _float8_conversions(dtypes.float8_e5m2, "e5m2"),
     90: {("atomic_add", bfloat16): _half_atomic_add("bf16")},
 }
 

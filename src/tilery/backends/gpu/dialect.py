@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from tilery.dtypes import DType
+from tilery.dtypes import FLOAT8, DType
 from tilery.ir import Scope
 
 # The operators that C's maths library has, by their names there.
@@ -25,7 +25,7 @@ CPP_KEYWORDS = """
     typeid typename using virtual xor xor_eq std
 """
 
-_NARROW_FLOATS = ("float16", "bfloat16", "float8_e4m3fn", "float8_e5m2")
+_NARROW_FLOATS = ("float16", "bfloat16", *FLOAT8)
 
 # The names that OpenCL C and the languages after it give to types.
 VECTOR_TYPE_NAMES = {

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import math
-
 from tilery import dtypes
 from tilery.backends.cfamily.helpers import Helpers
 from tilery.backends.cfamily.scalar_helpers import combined, function, portable_template
 from tilery.backends.gpu.dialect import Dialect
+from tilery.backends.small_floats import Syntax
 from tilery.dtypes import DType
 from tilery.ir import Scope
 from tilery.passes.legalize import is_narrow_float
 
-_MANTISSA_BITS = {dtypes.float16: 10, dtypes.bfloat16: 7, dtypes.float8_e4m3fn: 3, dtypes.float8_e5m2: 2}
+_C = Syntax("const $<uint32> {} = {};", "{} ? {} : {}", "@as_uint32<float32>({})", "@as_float32<uint32>({})")
 
 _ATOMIC_ON_WORD = """
     static inline $T @self($A$T* cell, $T value) {
@@ -103,9 +102,9 @@ class GpuHelpers(Helpers):
             lower = "a > -0x1000000" if dtype.kind == "int" else ""
             return function(op, dtype, _INTEGER_TO_ODD.replace(" && LOWER", lower and f" && {lower}"))
         if op == "to_float32" and is_narrow_float(dtype):
-            return function(op, dtype, *_widening(dtype))
+            return function(op, dtype, *_C.widening(dtype, "a"))
         if op.startswith("to_") and is_narrow_float(DType(op[3:])):
-            return function(op, dtype, *_narrowing(DType(op[3:])))
+            return function(op, dtype, *_C.narrowing(DType(op[3:]), "a"))
         text = portable_template(op, dtype)
         assert text is not None, f"the {self._dialect.name} dialect lacks {op} of {dtype}"
         return text
@@ -128,46 +127,3 @@ def _bit_count(op: str, dtype: DType) -> str:
         return low if op == "popcount" or dtype.bits == 32 else f"{low} - {32 - dtype.bits}"
     high = f"@{op}<uint32>(($<uint32>)(a >> 32))"
     return f"{high} + {low}" if op == "popcount" else f"a >> 32 ? {high} : 32 + {low}"
-
-
-def _format(dtype: DType) -> tuple[int, int, int]:
-    """The bits of the mantissa, the exponent's bias, and the sign bit."""
-    mantissa = _MANTISSA_BITS[dtype]
-    return mantissa, (1 << (dtype.bits - mantissa - 2)) - 1, 1 << (dtype.bits - 1)
-
-
-def _widening(dtype: DType) -> list[str]:
-    if dtype == dtypes.bfloat16:
-        return ["return @as_float32<uint32>(($<uint32>)a << 16);"]
-    mantissa, bias, sign = _format(dtype)
-    first_special = sign - (1 << mantissa if dtype.has_infinity else 1)
-    normal = f"moved + {127 - bias << 23:#x}"
-    return [
-        f"const $<uint32> size = a & {sign - 1:#x}, moved = size << {23 - mantissa};",
-        f"const float value = size < {1 << mantissa:#x} ? size * 0x1p{1 - bias - mantissa}f",
-        f"    : @as_float32<uint32>(size < {first_special:#x} ? {normal} : moved | 0x7f800000);",
-        f"return a & {sign:#x} ? -value : value;",
-    ]
-
-
-def _narrowing(dtype: DType) -> list[str]:
-    """To nearest even. Eight-bit floats saturate, and the others overflow to infinity."""
-    mantissa, bias, sign = _format(dtype)
-    dropped = 23 - mantissa
-    lines = [
-        "const $<uint32> bits = @as_uint32(a), size = bits & 0x7fffffff;",
-        f"if (size > 0x7f800000) return {sign - 1:#x};",
-        f"$<uint32> result = (size + {(1 << dropped - 1) - 1:#x} + (size >> {dropped} & 1)) >> {dropped};",
-    ]
-    if bias != 127:
-        smallest_normal = 128 - bias << 23
-        large = smallest_normal + (dropped << 23)
-        fraction, exponent = math.frexp(dtype.max_value)
-        largest = (exponent + bias - 2 << mantissa) + int(fraction * (2 << mantissa)) + (dtype.bits == 16)
-        lines += [
-            "/* Adding a large value leaves a subnormal result, rounded, in the lowest bits. */",
-            f"result = size >= {smallest_normal:#x} ? result - {127 - bias << mantissa:#x}",
-            f"    : @as_uint32(@abs(a) + 0x1p{1 - bias + dropped}f) - {large:#x};",
-            f"if (result > {largest:#x}) result = {largest:#x};",
-        ]
-    return [*lines, f"return result | (bits >> {32 - dtype.bits} & {sign:#x});"]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from tilery import dtypes
 from tilery.backends.cfamily.helpers import Helpers
+from tilery.backends.small_floats import Syntax
 from tilery.backends.wgsl.arithmetic import register_of
 from tilery.backends.wgsl.math_helpers import MATH
 from tilery.dtypes import DType
@@ -12,6 +13,8 @@ from tilery.ir.intrinsics import INTRINSICS, Result
 ZERO = "tl_zero"  # a variable that holds 0, which no compiler can know
 
 _TYPE_NAMES = {dtypes.bool_: "bool", dtypes.int32: "i32", dtypes.uint32: "u32", dtypes.float32: "f32"}
+
+_WGSL = Syntax("let {} = {};", "select({2}, {1}, ({0}))", "bitcast<u32>({})", "bitcast<f32>({})")
 
 # By the dtype of the operands, which are called a and b. An entry is an expression or a function's body.
 _INTEGER = {
@@ -36,13 +39,22 @@ _TABLES: dict[DType, dict[str, str]] = {
     dtypes.uint32: {
         **_INTEGER,
         "shr": "select(a >> b, 0u, b > 31u)",
+        "mul_high": """
+            let middle = (a >> 16u) * (b & 0xffffu) + (((a & 0xffffu) * (b & 0xffffu)) >> 16u);
+            let other = (a & 0xffffu) * (b >> 16u) + (middle & 0xffffu);
+            return (a >> 16u) * (b >> 16u) + (middle >> 16u) + (other >> 16u);""",
         "to_uint8": "a & 0xffu",
         "to_uint16": "a & 0xffffu",
         "opaque": f"a ^ {ZERO}",
     },
     dtypes.float16: {"to_float32": "unpack2x16float(a).x", "opaque": f"a ^ {ZERO}"},
     dtypes.bfloat16: {"to_float32": "bitcast<f32>(a << 16u)", "opaque": f"a ^ {ZERO}"},
+    **{
+        dtype: {"to_float32": "\n".join(_WGSL.widening(dtype, "a")), "opaque": f"a ^ {ZERO}"}
+        for dtype in dtypes.FLOAT8
+    },
     dtypes.float32: {
+        **{f"to_{dtype}": "\n".join(_WGSL.narrowing(dtype, "a")) for dtype in dtypes.FLOAT8},
         "opaque": f"bitcast<f32>(bitcast<u32>(a) ^ {ZERO})",
         "isnan": "(bitcast<u32>(a) & 0x7fffffffu) > 0x7f800000u",
         "isinf": "(bitcast<u32>(a) & 0x7fffffffu) == 0x7f800000u",

@@ -25,7 +25,7 @@ from tilery.ir.traversal import children
 from tilery.passes.legalize import legalize_arithmetic, lower_private_atomics
 from tilery.passes.runner import Pass
 
-_DTYPES_HINT = "use float32, float16, bfloat16, bool, or an integer type of up to 32 bits"
+_DTYPES_HINT = "use a dtype of up to 32 bits"
 
 
 def pipeline(launch: PrimFunc, model: GpuModel, pass_configs: Mapping[str, Any]) -> list[Pass]:
@@ -50,7 +50,7 @@ def pipeline(launch: PrimFunc, model: GpuModel, pass_configs: Mapping[str, Any])
 
 
 def _is_missing(dtype: DType) -> bool:
-    return dtype.bits == 64 or (dtype.is_float and dtype.bits == 8)
+    return dtype.bits == 64
 
 
 def refuse_the_rest(func: PrimFunc, model: GpuModel) -> PrimFunc:
