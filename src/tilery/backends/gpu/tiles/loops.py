@@ -67,7 +67,7 @@ def emit_loop(loop: Loop, fragments: Fragments) -> Body:
     if loop.size > 1:
         (nest,) = serial_nest(loop.vars, loop.extents, loop.body, None)
         assert isinstance(nest, For)
-        interior = interior_condition(nest, known)
+        interior = interior_condition(nest, known, loop.place.site.model.index_bits)
         if loop.uses and interior != build.TRUE and not _is_in_range(loop, interior):
             interior = build.TRUE
 
