@@ -85,8 +85,8 @@ class DType(str):
     def __reduce__(self) -> tuple[Any, ...]:
         return DType, (str(self),)
 
-    def __call__(self, value: Any) -> Any:
-        return DType.convert(value, self)
+    def __call__(self, *values: Any) -> Any:
+        return DType.convert(values, self)
 
     @functools.cached_property
     def numpy(self) -> np.dtype[Any]:

@@ -13,13 +13,14 @@ from typing import Literal
 from tilery.dtypes import DType
 from tilery.ir.build import as_int
 from tilery.ir.nodes import Body, Buffer, Expr, Stmt, Var, _node
+from tilery.ir.storage import as_stored
 
 Measure = Literal["shape", "strides"]
 
 
 @dataclass(frozen=True, slots=True)
 class Param:
-    """A parameter as the user declared it. Sizes are ints, or IR expressions where they are dynamic."""
+    """A parameter as the caller passes it. Sizes are ints, or IR expressions where they are dynamic."""
 
     name: str
     dtype: DType
@@ -31,8 +32,9 @@ class Param:
     def of(param: Buffer | Var) -> Param:
         if isinstance(param, Var):
             return Param(param.name, param.dtype.stored_as, is_scalar=True)
+        param = as_stored(param)
         strides = None if param.strides is None else _plain(param.strides)
-        return Param(param.name, param.dtype.stored_as, _plain(param.shape), strides)
+        return Param(param.name, param.dtype, _plain(param.shape), strides)
 
 
 def _plain(sizes: tuple[Expr, ...]) -> tuple[int | Expr, ...]:

@@ -28,21 +28,22 @@ from tilery.passes.check_instructions import check_instructions
 from tilery.passes.check_tile_bounds import check_tile_bounds
 from tilery.passes.emulate_warps import emulate_warps
 from tilery.passes.erase_tfloat32 import erase_tfloat32
-from tilery.passes.fold_updates import fold_updates
 from tilery.passes.label_prints import label_prints
 from tilery.passes.localize_fragments import localize_fragments
 from tilery.passes.merge_aliases import merge_aliases
+from tilery.passes.nibbles import pack_nibbles
 from tilery.passes.remarks import collect_remarks
 from tilery.passes.runner import VERIFY_PASSES, Pass, run_passes
+from tilery.passes.split_vectors import split_vectors
 from tilery.passes.widen_indices import widen_indices
 
 SHARED_PIPELINE: list[Pass] = [
     erase_tfloat32,
     label_prints,
-    fold_updates,
     localize_fragments,
     widen_indices,
     check_tile_bounds,  # Its proofs rely on exact index arithmetic.
+    split_vectors,
 ]
 
 
@@ -62,7 +63,8 @@ def lower(func: PrimFunc, options: CompileOptions) -> tuple[Plan, tuple[KernelDe
     run = functools.partial(run_passes, verify_each=options.pass_configs.get(VERIFY_PASSES))
     kind, backend = options.target.kind, backend_for(options)
     func = check_instructions(verify(func), kind, getattr(backend, "arch", None) if "cuda" in kind else None)
-    whole = run(merge_aliases(func, options.aliases), SHARED_PIPELINE)
+    packing = functools.partial(pack_nibbles, outputs=options.out_idx)
+    whole = run(merge_aliases(func, options.aliases), [*SHARED_PIPELINE, packing])
     if not any(isinstance(node, Launch) for node in walk(whole)):
         from tilery.schedules.applying import apply_default_schedule
 

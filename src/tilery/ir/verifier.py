@@ -379,7 +379,7 @@ def static_bytes(buffer: Buffer) -> int | None:
     """The size of a contiguous buffer of constant shape."""
     if buffer.strides is not None or not all(isinstance(extent, Const) for extent in buffer.shape):
         return None
-    return math.prod(build.static_ints(buffer.shape)) * buffer.dtype.bytes
+    return (math.prod(build.static_ints(buffer.shape)) * buffer.dtype.bits * buffer.dtype.lanes + 7) // 8
 
 
 def _check_call(node: Call) -> bool:

@@ -148,8 +148,9 @@ class Eager:
         value = arguments[place.parameter]
         try:
             rank = len(value.shape) if hasattr(value, "shape") else dense.view(value).ndim
-            if rank == place.rank:
-                return measure(value, place.is_stride, place.axis)
+            is_declared = isinstance(value, TensorType)
+            if rank + (is_declared and value.dtype.lanes > 1) == place.rank:
+                return int(measure(value, place.is_stride, place.axis) * (1 if is_declared else place.scale))
         except Unusable as error:
             raise ArgumentError(f"{self.name}: {place.parameter} {error}") from None
         raise ArgumentError(

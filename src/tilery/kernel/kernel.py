@@ -17,6 +17,7 @@ from tilery.compiler.editing import Edit, compile_with_edits, read_edit, with_ed
 from tilery.errors import ArgumentError, TileryError, remember_lines
 from tilery.ir import PrimFunc
 from tilery.kernel.arguments import Aliases, ArgumentChecker
+from tilery.kernel.packed import PackedTensors
 from tilery.targets import Target
 
 if TYPE_CHECKING:
@@ -59,7 +60,8 @@ class Kernel:
             remember_lines(artifact.edited_file, artifact.kernel_source)
         self._checker = ArgumentChecker(artifact.plan, artifact.options.target)
         self._plain = self._load(artifact)
-        self._direct_call = self._plain.direct_call
+        self._packed = PackedTensors(artifact)
+        self._direct_call = self._call_packed if self._packed else self._plain.direct_call
         self._variants: dict[tuple[Aliases, tuple[str, ...]], _Variant] = {}
         self._elsewhere: dict[str, Kernel] = {}
         self._last_run = self._plain.executable
@@ -71,6 +73,10 @@ class Kernel:
             args = self._checker.in_order(args, kwargs)
         result = self._direct_call(*args)
         return self._call_with_care(args) if result is NotImplemented else result
+
+    def _call_packed(self, *given: Any) -> Any:
+        result = self._plain.direct_call(*(args := self._packed.arguments(given)))
+        return self._packed.result(self._call_with_care(args) if result is NotImplemented else result)
 
     def _call_with_care(self, args: tuple[Any, ...]) -> Any:
         for variant in tuple(self._variants.values()):
@@ -90,7 +96,7 @@ class Kernel:
 
     def _prepare(self, args: Sequence[Any]) -> Callable[[NewArray], list[Any]]:
         """Check and compile what a call needs. The call then takes the allocator of its outputs."""
-        inputs, aliases, _ = self._checker.check(tuple(args))
+        inputs, aliases, _ = self._checker.check(self._packed.arguments(tuple(args)))
         executable: Any = self._variant(inputs, aliases).executable
         if self.target.is_gpu:
             with (driver := executable.driver_for(inputs)):

@@ -162,7 +162,16 @@ def alloc_var(dtype: object, *args: object, init: object = None, scope: object =
 
 def _size_bits(shape: tuple[Expr, ...], dtype: DType) -> Any:
     factors = [plain(build.cast(size, dtypes.int64)) for size in shape]
-    return math.prod(factors, start=dtype.bits)
+    return math.prod(factors, start=dtype.bits * dtype.lanes)
+
+
+def _require_whole_bytes(what: str, shape: tuple[Expr, ...], dtype: DType) -> None:
+    is_even = build.call("eq", build.call("floormod", shape[-1], 2), 0) if shape else build.FALSE
+    problem = f"{what} needs rows of whole bytes, but one has an odd number of {dtype} elements"
+    if is_even == build.FALSE:
+        raise mistake(problem, "make the last axis even")
+    if is_even != build.TRUE:
+        current(what).emit(ir.Assert(is_even, problem, span=here()))
 
 
 def make_view(what: str, array: Array, shape: tuple[Expr, ...], dtype: DType, *, is_whole: bool) -> Array:
@@ -175,6 +184,9 @@ def make_view(what: str, array: Array, shape: tuple[Expr, ...], dtype: DType, *,
         )
     if source.scope is not Scope.GLOBAL:
         check_static(shape, f"a view of {source.name}")
+    for rows, element in ((shape, dtype), (source.shape, source.dtype)):
+        if element.bits < 8:
+            _require_whole_bytes(what, rows, element)
     needed, available = _size_bits(shape, dtype), _size_bits(source.shape, source.dtype)
     low, high = tracer.facts.difference(integer(needed, "a size"), integer(available, "a size"))
     relation = "differs in size from" if is_whole else "is larger than"

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 from collections.abc import Mapping
 from contextlib import suppress
+from fractions import Fraction
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -28,7 +29,8 @@ class Source(NamedTuple):
     parameter: str
     is_stride: bool
     axis: int
-    rank: int
+    rank: int  # of the array
+    scale: Fraction = Fraction(1)  # elements of the tensor for each of the array
 
 
 def run_time_parameters(traced: TracedFunction) -> tuple[str, ...]:
@@ -112,8 +114,17 @@ def find_sources(traced: TracedFunction, static: Mapping[str, Any]) -> dict[str,
         for is_stride, sizes in zip((False, True), first.annotations[parameter].given, strict=True):
             for axis, size in enumerate(sizes):
                 if isinstance(size, _Placeholder):
-                    sources.setdefault(size.name, Source(parameter, is_stride, axis, len(sizes)))
+                    sources.setdefault(
+                        size.name, _source(parameter, is_stride, axis, first.annotations[parameter])
+                    )
     return sources
+
+
+def _source(parameter: str, is_stride: bool, axis: int, tensor: TensorType) -> Source:
+    dtype, rank = tensor.dtype, len(tensor.shape)
+    is_halved = dtype.bits < 8 and (axis == rank - 1) != is_stride
+    scale = Fraction(1 + is_halved, dtype.lanes if is_stride else 1)
+    return Source(parameter, is_stride, axis, rank + (dtype.lanes > 1), scale)
 
 
 def specialise(traced: TracedFunction, static: Mapping[str, Any], constants: Mapping[str, int]) -> PrimFunc:

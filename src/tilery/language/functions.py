@@ -7,13 +7,12 @@ from collections.abc import Callable
 from functools import reduce
 from typing import Any
 
-from tilery.dtypes import DType
 from tilery.ir import Call, Expr, PointerType, build
 from tilery.ir.build import Operand
 from tilery.ir.traversal import free_vars
 from tilery.language import promotion
 from tilery.language.diagnostics import builtin, describe, mistake
-from tilery.language.scalars import Alias, Scalar, converted, element_dtype, expression, operand
+from tilery.language.scalars import Alias, Scalar, converted, element_dtype, expression, operand, static_int
 from tilery.language.tracer import active
 
 _Function = Callable[..., Any]
@@ -250,13 +249,25 @@ def reinterpret(value: object, dtype: object) -> Scalar:
     if isinstance(value, str | type) or isinstance(dtype, Scalar):
         value, dtype = dtype, value
     expr, target = expression(value, "the value of T.reinterpret"), element_dtype(dtype)
-    if expr.dtype.bits != target.bits:
+    given, wanted = (each.bits * each.lanes for each in (expr.dtype, target))
+    if given != wanted:
         raise mistake(
-            f"T.reinterpret needs equal widths, but {describe(value)} has {expr.dtype.bits} bits "
-            f"and {target} has {target.bits}",
-            f"convert it first, as in T.cast(value, T.{DType(f'uint{target.bits}')})",
+            f"T.reinterpret needs equal widths, but {describe(value)} has {given} bits "
+            f"and {target} has {wanted}",
+            f"convert it first, as in T.cast(value, T.uint{min(wanted, 64)})",
         )
-    return Scalar(expr if expr.dtype == target else build.fold(Call("reinterpret", (expr,), target)))
+    same = Call("reinterpret", (expr,), target)
+    return Scalar(
+        expr if expr.dtype == target else build.fold(same) if expr.dtype.lanes == target.lanes else same
+    )
+
+
+@builtin
+def extract_lane(vector: object, lane: object) -> Scalar:
+    expr, position = expression(vector, "the vector of T.extract_lane"), static_int(lane, "the lane")
+    if expr.dtype.lanes == 1 or not 0 <= position < expr.dtype.lanes:
+        raise mistake(f"a {expr.dtype} has no lane {position}", "pass a vector, and count its lanes from 0")
+    return Scalar(Call("lane", (expr, promotion.typed(position)), expr.dtype.element))
 
 
 @builtin

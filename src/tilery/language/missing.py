@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import difflib
 from collections.abc import Collection
+from contextlib import suppress
 from fnmatch import fnmatchcase
 from typing import NoReturn
 
+from tilery.dtypes import DType
 from tilery.errors import CompileError
 from tilery.language.diagnostics import here, unsupported
 
@@ -36,8 +38,7 @@ _UNSUPPORTED = {
         block sblock axis init launch_thread env_thread cta_id_in_pair""",
 }
 _DTYPES = """
-    float8_e3m4 float8_e4m3b11fnuz float8_*x[0-9]* float6_e[23]m[23]fn float4_e2m1fn* int4 uint4
-    *float[0-9]*x[0-9]* *int[0-9]*x[0-9]*"""
+    float8_e3m4 float8_e4m3b11fnuz float6_e[23]m[23]fn float4_e2m1fn?* *int4x[0-9]*"""
 
 
 class UnknownNameError(CompileError, AttributeError):
@@ -55,10 +56,13 @@ def _is_among(name: str, patterns: str) -> bool:
     return any(fnmatchcase(name, pattern) for pattern in patterns.split())
 
 
-def look_up(name: str, known: Collection[str]) -> UnsupportedDType:
+def look_up(name: str, known: Collection[str]) -> DType | UnsupportedDType:
     """What `T.name` is, for a name that is not among the `known` ones."""
     if _is_among(name, _DTYPES):
         return UnsupportedDType(name)
+    if _is_among(name, "*[0-9nuz]x[0-9]*"):
+        with suppress(CompileError):
+            return DType(name)
     for instead, patterns in _UNSUPPORTED.items():
         if _is_among(name, patterns):
             raise UnknownNameError(f"T.{name} is not supported", hint=instead, span=here())

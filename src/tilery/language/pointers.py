@@ -100,6 +100,8 @@ def reinterpret(value: object, dtype: object) -> Scalar:
     """Keep the bits. The type may come first, and may be a `PointerType`."""
     if isinstance(value, PointerType | PrimType) or isinstance(dtype, Pointer):
         value, dtype = dtype, value
+    if isinstance(dtype, str) and dtype == "handle":
+        dtype = dtypes.uint64
     if isinstance(dtype, PointerType):
         return _as_pointer(expression(value, "the value of T.reinterpret"), dtype)
     number = Scalar(_as_number(value.expr)) if isinstance(value, Pointer) else value

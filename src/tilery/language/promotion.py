@@ -7,7 +7,7 @@ from functools import reduce
 
 from tilery import dtypes
 from tilery.dtypes import DType
-from tilery.ir import Expr, build
+from tilery.ir import Call, Expr, build
 from tilery.ir.build import Operand
 from tilery.language.diagnostics import mistake
 
@@ -35,6 +35,8 @@ def dtype_of(value: Operand) -> DType:
 
 
 def common_dtype(a: DType, b: DType) -> DType:
+    if a.lanes > 1 or b.lanes > 1:
+        return common_dtype(a.element, b.element).with_lanes(max(a.lanes, b.lanes))
     if a == b or b.kind == "bool":
         return a
     if a.kind == "bool":
@@ -50,7 +52,16 @@ def common_dtype(a: DType, b: DType) -> DType:
 
 def convert(value: Operand, dtype: DType) -> Expr:
     """A literal goes straight to `dtype`, so a float64 keeps all of its digits."""
-    return build.cast(value, dtype) if isinstance(value, Expr) else build.const(value, dtype)
+    if not isinstance(value, Expr):
+        return build.const(value, dtype)
+    if value.dtype.lanes == dtype.lanes:
+        return build.cast(value, dtype)
+    if value.dtype.lanes > 1:
+        raise mistake(
+            f"a {value.dtype} cannot be converted to {dtype}",
+            "take a lane with T.extract_lane, or keep the bits with T.reinterpret",
+        )
+    return Call("broadcast", (build.cast(value, dtype.element),), dtype)
 
 
 def typed(value: Operand) -> Expr:
@@ -88,14 +99,14 @@ def operate(op: str, *operands: Operand) -> Expr:
         if op == "bit_not":
             op = "not"
         elif op in (*_ARITHMETIC, *_DIVISIONS, *_SHIFTS, "popcount", "clz"):
-            dtype = dtypes.int32
+            dtype = dtypes.int32.with_lanes(dtype.lanes)
     return _call(op, operands, dtype)
 
 
 def operate_on_floats(op: str, *operands: Operand) -> Expr:
     """Apply a maths function. Integers count as float32."""
     dtype = promoted(operands)
-    return _call(op, operands, dtype if dtype.is_float else dtypes.float32)
+    return _call(op, operands, dtype if dtype.is_float else dtypes.float32.with_lanes(dtype.lanes))
 
 
 def power(base: Operand, exponent: Operand) -> Expr:
@@ -118,6 +129,7 @@ def truth(value: Operand) -> Expr:
 
 def select(condition: Operand, if_true: Operand, if_false: Operand) -> Expr:
     dtype = promoted((if_true, if_false))
+    dtype = dtype.with_lanes(max(dtype.lanes, dtype_of(condition).lanes))
     return build.select(truth(condition), convert(if_true, dtype), convert(if_false, dtype))
 
 

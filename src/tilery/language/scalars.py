@@ -73,7 +73,7 @@ class Scalar(Traced):
         return self._expr.value if isinstance(self._expr, Const) else None
 
     def astype(self, dtype: object) -> Scalar:
-        return Scalar(build.cast(self.expr, element_dtype(dtype)))
+        return Scalar(promotion.convert(self.expr, element_dtype(dtype)))
 
     def describe(self) -> str:
         if self.constant is not None:
@@ -310,12 +310,19 @@ def element_dtype(spec: object, span: Span | None = None) -> DType:
     except CompileError as error:
         error.locate(span or here())
         raise
-    if dtype.lanes > 1:
+    if dtype.lanes > 1 and (dtype.bits < 8 or dtype.element == dtypes.tfloat32):
         raise unsupported(f"the vector dtype {dtype}", f"use {dtype.element}; the compiler vectorises loops")
     return dtype
 
 
-def _call_dtype(value: object, dtype: DType) -> Scalar:
+def _call_dtype(values: tuple[object, ...], dtype: DType) -> Scalar:
+    if len(values) not in (1, dtype.lanes):
+        hint = "pass one" + ", or one for each lane" * (dtype.lanes > 1)
+        raise mistake(f"T.{dtype} is given {len(values)} values", hint)
+    if len(values) > 1:
+        lanes = tuple(_call_dtype((each,), dtype.element).expr for each in values)
+        return Scalar(Call("vector", lanes, element_dtype(dtype), span=here()))
+    (value,) = values
     if isinstance(value, str) and value in ("inf", "-inf", "nan"):
         value = float(value)
     return Scalar(converted(value, element_dtype(dtype), f"the argument of T.{dtype}"))

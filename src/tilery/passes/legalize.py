@@ -64,7 +64,7 @@ def _convert(value: Expr, dtype: DType) -> Expr:
     if is_narrow_float(source):
         return _convert(build.cast(value, dtypes.float32), dtype)
     if is_narrow_float(dtype) and source != dtypes.float32:
-        # An integer that float32 rounds is beyond the range of every narrow float but those with its exponent.
+        # An integer that float32 rounds is beyond the range of the floats with a narrower exponent.
         if source.bits <= 16 or (source.is_integer and dtype.max_value < 2**24):
             value = build.cast(value, dtypes.float32)
         else:

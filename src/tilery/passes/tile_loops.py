@@ -21,6 +21,7 @@ from tilery.ir import (
     Fill,
     For,
     Gemm,
+    Node,
     Parallel,
     Reduce,
     Region,
@@ -30,9 +31,10 @@ from tilery.ir import (
     Var,
     build,
 )
-from tilery.ir.effects import memory_read
+from tilery.ir.effects import memory_read, own_accesses
 from tilery.ir.intrinsics import identity
 from tilery.ir.traversal import map_children, rewrite
+from tilery.passes.variance import Variance, is_per_thread
 
 ElementOp = Copy | Fill | Reduce | Scan
 _Op = TypeVar("_Op", bound=Stmt)
@@ -75,6 +77,19 @@ def as_loops(op: ElementOp, staging: Scope = Scope.LOCAL) -> Body:
     else:
         body = _loops(op)
     return rewrite(binds + body, lambda node: _with_span(node, op.span))
+
+
+def as_elements(op: ElementOp, variance: Variance) -> Body:
+    """`as_loops`, or serial loops if each thread runs `op` for itself."""
+    if not variance.varies(op) and not any(is_per_thread(access.buffer) for access in own_accesses(op)):
+        return as_loops(op, Scope.SHARED)
+
+    def serially(node: Node) -> Node | Body:
+        return (
+            serial_nest(node.vars, node.extents, node.body, node.span) if isinstance(node, Parallel) else node
+        )
+
+    return rewrite(as_loops(op), serially)
 
 
 def _with_span(node: Stmt, span: Span | None) -> Stmt:
