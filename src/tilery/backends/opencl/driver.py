@@ -57,9 +57,9 @@ class OpenClDriver(Driver):
         return found
 
     def _check(self, kernel: Any, entry: Entry) -> None:
-        if kernel.num_args != len(entry.parameters):
+        if kernel.num_args != (count := len(entry.parameters) + bool(entry.shared_bytes)):
             raise CompileError(
-                f"{entry.symbol} has {kernel.num_args} parameters, and not {len(entry.parameters)}",
+                f"{entry.symbol} has {kernel.num_args} parameters, and not {count}",
                 hint="keep the parameters as they were generated",
             )
         most = kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, self._device)
@@ -105,6 +105,8 @@ class _Kernels:
         with self._lock, driver.checked():
             for position, argument in enumerate(call.arguments):
                 kernel.set_arg(position, argument.tobytes() if isinstance(argument, np.generic) else argument)
+            if entry.shared_bytes:
+                kernel.set_arg(len(call.arguments), cl.LocalMemory(entry.shared_bytes))
             cl.enqueue_nd_range_kernel(driver.queue, kernel, items, entry.block)
             driver.queue.flush()
 

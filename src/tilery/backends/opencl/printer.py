@@ -9,8 +9,9 @@ from tilery.backends.gpu.dialect import MATH_NAMES, VECTOR_TYPE_NAMES, Dialect, 
 from tilery.backends.gpu.host.signature import Parameter, parameters
 from tilery.backends.gpu.model import GpuModel
 from tilery.backends.gpu.printer import GpuPrinter
+from tilery.backends.gpu.shared_memory import shared_bytes
 from tilery.dtypes import float16, float32, float64, int32, int64, uint32, uint64
-from tilery.ir import Buffer, Scope, Var
+from tilery.ir import Allocate, Buffer, Scope, Var
 
 _FLOATS = (float32, float64)
 _ATOMICS = {"add": "add", "min": "min", "max": "max", "bit_and": "and", "bit_or": "or", "bit_xor": "xor"}
@@ -82,7 +83,6 @@ DIALECT = Dialect(
     move_types={1: "uchar", 2: "uchar2", 4: "uchar4", 8: "uint2", 16: "uint4"},
     typedefs={**bit_typedefs("uchar", "ushort"), "bool_t": "typedef uchar bool_t;"},
     address_spaces={Scope.GLOBAL: "__global ", Scope.SHARED: "__local "},
-    shared_qualifier="__local ",
     restrict="restrict",
     long_suffix="l",
     assumes_strict_aliasing=True,
@@ -101,7 +101,9 @@ class OpenClPrinter(GpuPrinter):
 
     def parameters(self, definition: KernelDefinition) -> list[str]:
         self._moves = []
-        return [self.parameter(definition, *each) for each in parameters(definition, origins=True)]
+        listed = [self.parameter(definition, *each) for each in parameters(definition, origins=True)]
+        # PoCL takes a barrier to leave an array that the kernel itself declares unchanged.
+        return listed + ["__local uint4* tl_local_memory"] * bool(shared_bytes(definition.body))
 
     def parameter(self, definition: KernelDefinition, parameter: Parameter, node: Buffer | Var) -> str:
         if parameter.kind != "origin":
@@ -110,6 +112,12 @@ class OpenClPrinter(GpuPrinter):
         origin = self.names.take(parameter.name)
         self._moves.append(f"{self.name(node.data)} += {origin};")
         return f"int {origin}"
+
+    def allocate(self, node: Allocate) -> None:
+        if node.buffer.scope is not Scope.SHARED:
+            return super().allocate(node)
+        pointer = self.pointer_type(self.type_name(node.buffer.dtype), Scope.SHARED)
+        self.line(f"{pointer} {self.declare(node.buffer.data)} = ({pointer})tl_local_memory;")
 
     def prologue(self) -> list[str]:
         return self._moves
