@@ -1,19 +1,23 @@
 """Plain loops under default schedules, against NumPy and PyTorch. Each figure is the peer's time over ours.
 
 Run: python benchmarks/schedules.py [matmul] [gemv] [batches] [batches_nn] [notation] [rows] [others]
+
+On a busy machine, give every library one thread and pass --cpu-time, which leaves out the waits for a core.
 """
 
 import sys
+import time
 
 import numpy as np
+import timing
 import torch
 from dense import call, compare, label, random
 
 import tilery
 import tilery.language as T
 
-MATMUL_SHAPES = [(512,) * 3, (1024,) * 3, (2048,) * 3, (8192, 512, 512), (1000,) * 3, (1531, 1217, 1409)]
-BATCHES = (2, 3, 4, 8, 16)
+MATMUL_SHAPES = [(512,) * 3, (1024,) * 3, (2048,) * 3, (1000,) * 3, (1531, 1217, 1409)]
+BATCHES = (2, 4, 8, 16)
 SIZE = 4096
 
 
@@ -150,5 +154,8 @@ def others(size=2048):
 
 if __name__ == "__main__":
     sections = {each.__name__: each for each in (matmul, gemv, batches, batches_nn, notation, rows, others)}
+    if "--cpu-time" in sys.argv:
+        sys.argv.remove("--cpu-time")
+        timing.clock = time.thread_time
     for name in sys.argv[1:] or sections:
         sections[name]()

@@ -8,6 +8,8 @@ ROUND_SECONDS = 0.1
 # Long enough for the last contender's idle threads to stop spinning.
 SETTLE_SECONDS = 0.08
 
+clock = time.perf_counter
+
 
 def race(contenders):
     """Seconds per call of each function: they take turns, and each keeps its best round's median."""
@@ -18,9 +20,9 @@ def race(contenders):
             function()
             times = []
             while sum(times) < ROUND_SECONDS or len(times) < 2:
-                start = time.perf_counter()
+                start = clock()
                 function()
-                times.append(time.perf_counter() - start)
+                times.append(clock() - start)
             best[name] = min(best[name], statistics.median(times))
     return best
 
