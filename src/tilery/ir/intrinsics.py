@@ -55,7 +55,20 @@ INTRINSICS: dict[str, Intrinsic] = {
     "mul_high": Intrinsic(2, ("uint",)),  # the upper half of the product of two uint32
     "reinterpret": Intrinsic(1, _ANY, Result.GIVEN),
     "sync_threads": Intrinsic(0, _ANY, Result.GIVEN, has_effect=True),
+    "sync_grid": Intrinsic(0, _ANY, Result.GIVEN, has_effect=True),
+    # Among the lanes of a mask that reach them together. (mask, value, the lane or its distance, width)
+    **_rows("warp_index warp_xor warp_up warp_down", Intrinsic(4, _ANY, Result.GIVEN, has_effect=True)),
+    # (mask, value): a bit for each lane in which the value is true, or is equal to this lane's
+    **_rows("warp_ballot warp_match", Intrinsic(2, _ANY, Result.GIVEN, has_effect=True)),
+    "block_count": Intrinsic(1, _BOOL, Result.GIVEN, has_effect=True),  # a barrier, which counts the trues
     # The rest come from lowering.
+    # For the CPU's fibers: see `backends.cpu.fibers`.
+    **_rows(
+        """fiber_start fiber_wait fiber_yield fiber_stop
+        barrier_update barrier_update_each barrier_count barrier_count_each""",
+        Intrinsic(None, _ANY, Result.GIVEN, has_effect=True),
+    ),
+    "neighbour": Intrinsic(2, _ANY, Result.GIVEN),  # (address, ranks): the same place, so many blocks on
     "check_index": Intrinsic(2, _INTEGER),  # (index, size): the index, or a fault
     "round_to_odd": Intrinsic(1, _NUMBER, Result.GIVEN),  # to float32, on the way to a half
     **_rows("min_ordered max_ordered", Intrinsic(2, _NUMBER)),  # give the second operand if either is NaN

@@ -14,15 +14,6 @@ from tilery.language.diagnostics import here, unsupported
 
 # What to do instead, and the names or patterns that it goes for.
 _UNSUPPORTED = {
-    "exchange values through T.alloc_shared, or reduce a tile with T.reduce_sum": """
-        syncthreads_* shfl_* tvm_warp_* any_sync all_sync ballot
-        ballot_sync activemask match_any_sync match_all_sync warp_reduce_* tvm_thread_allreduce comm_reducer
-        attr alloc_reducer reducer_init reducer_update finalize_reducer""",
-    "split the work into several T.Kernel blocks, which run in order": "sync_grid sync_global",
-    "use T.Persistent": "PersistentTileScheduler",
-    "use T.atomic_add, T.atomic_max or T.atomic_min": """
-        atomic_or atomic_addx2 atomic_addx4 atomic_load atomic_store""",
-    "write it as a loop over the elements": "dp4a transpose any_of all_of",
     "guard the load with T.if_then_else": "annotate_safe_value",
     "pass the option to tilery.jit or tilery.compile": "annotate_pass_configs annotate_compile_flags",
     "annotate the parameter with T.Tensor, and take views with T.view": """

@@ -9,6 +9,7 @@ from tilery import dtypes
 from tilery.dtypes import DType
 from tilery.errors import CompileError, Span
 from tilery.ir import Atomic, Bind, Buffer, BufferLoad, BufferStore, Call, Cast, Expr, Node, Scope, build
+from tilery.ir.atomics import updated
 from tilery.ir.intrinsics import INTRINSICS, Result
 from tilery.ir.traversal import Tree, rewrite, walk
 
@@ -97,7 +98,7 @@ def lower_private_atomics(tree: _Tree, scopes: Container[Scope]) -> _Tree:
             old = node.previous
         return (
             *binds,
-            BufferStore(node.buffer, indices, build.call(node.op, old, node.value), span=node.span),
+            BufferStore(node.buffer, indices, updated(node.op, old, node.value), span=node.span),
         )
 
     return rewrite(tree, rule)

@@ -99,6 +99,8 @@ def _saturated(result: DType) -> str:
 
 def combined(op: str, dtype: DType, a: str, b: str) -> str:
     """The value that an atomic `op` leaves, from the texts of two values of the helper's type."""
+    if op == "exchange":
+        return b
     if dtype.is_float and dtype.bits < 32:
         wide = combined(op, dtypes.float32, f"@to_float32({a})", f"@to_float32({b})")
         return f"@to_{dtype}<float32>({wide})"
