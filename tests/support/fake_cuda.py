@@ -30,6 +30,7 @@ _LIBRARY = """
 void *(*lookup)(const char *);
 int cuGetProcAddress_v2(const char *name, void **function, int version, long flags, int *found) {
     *function = strcmp(name, "cuGetProcAddress") ? lookup(name) : (void *)cuGetProcAddress_v2;
+    if (found) *found = !*function;
     return 0;
 }
 """

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from tilery.arrays import dense, pytorch
 from tilery.backends.gpu.host import views
-from tilery.backends.gpu.host.driver import Call, activity
+from tilery.backends.gpu.host.driver import Call, TensorMapArgument, activity
 from tilery.backends.gpu.host.executable import GpuExecutable, Trace
 from tilery.backends.gpu.host.views import DeviceView, Place
 
@@ -62,7 +62,9 @@ class Replayer:
             for (entry, grid, recorded), pointers in launches:
                 arguments = recorded.copy()
                 for position, slot in pointers:
-                    arguments[position] = addresses[slot]
+                    given, address = recorded[position], addresses[slot]
+                    is_map = type(given) is TensorMapArgument
+                    arguments[position] = given.at(address) if is_map else address
                 module.launch(driver, Call(entry, grid, arguments))
         return (
             made[outputs[0] - first]
@@ -124,8 +126,17 @@ class Replayer:
             [(view.shape, view.owner.stride(), view.owner.dtype) for view in trace.allocations],
             [
                 # A tensor that the kernel never touches has no slot, and any address will do for it.
-                (call, [(position, slots.get(id(view), 0)) for position, view in passed.items()])
+                (
+                    _without_arrays(call),
+                    [(position, slots.get(id(view), 0)) for position, view in passed.items()],
+                )
                 for call, passed in trace.launches
             ],
             [slots[id(view)] for view in trace.outputs],
         )
+
+
+def _without_arrays(call: Call) -> Call:
+    """A recording must not keep the caller's memory alive."""
+    arguments = [each.at(0) if type(each) is TensorMapArgument else each for each in call.arguments]
+    return Call(call.entry, call.grid, arguments)

@@ -209,6 +209,26 @@ def test_large_shared_memory_is_asked_for_and_clusters_reach_the_launch():
         assert gpu.launches[0][4:] == (80000, (2, 1, 1))
 
 
+def test_a_repeated_call_maps_its_own_tensors(torch, monkeypatch):
+    @T.prim_func
+    def by_tma(X: T.Tensor((4, 32), T.float32), Y: T.Tensor((4, 32), T.float32)):
+        with T.Kernel(1):
+            tile = T.alloc_shared((4, 32), T.float32)
+            T.copy(X, tile)
+            T.tma_copy(tile, Y)
+
+    with fake_cuda.attached(capability=90) as gpu:
+        tensor = fake_cuda.pretend_pytorch_has_cuda(torch, gpu, monkeypatch)
+        kernel, x = tilery.compile(by_tma, target="cuda"), floats(128).reshape(4, 32)
+        outputs = [tensor(x * 0) for _ in range(2)]
+        for factor, y in enumerate(outputs, 1):
+            kernel(tensor(x * factor), y)
+            monkeypatch.setattr(kernel._checker, "check", pytest.fail)
+        assert kernel.definition.tensor_maps
+        assert_same(np.stack([y.numpy() for y in outputs]), np.stack([x, 2 * x]))
+    places._torch_place.cache_clear()
+
+
 def test_a_tensor_map_is_encoded_innermost_axis_first():
     with fake_cuda.attached(capability=90) as gpu:
         values = floats(6 * 32).reshape(6, 32)

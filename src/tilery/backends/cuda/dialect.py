@@ -43,6 +43,16 @@ _CHECK_INDEX = """
         if (($U)index >= ($U)size) __assertfail(message, file, line, "", 1);
         return index;
     }"""
+# A call anywhere in a kernel, even to `__assertfail`, makes the assembler wait for each wgmma by itself.
+_TRAP = """
+    static inline void @self(const char* message) {
+        asm volatile("{ .reg .b64 failure; mov.b64 failure, %0; trap; }" :: "l"(message));
+    }"""
+_TRAP_ON_INDEX = """
+    static inline $T @self($T index, $T size, const char* message) {
+        if (($U)index >= ($U)size) @trap<int32>(message);
+        return index;
+    }"""
 
 
 def _conversion(op: str, source: DType, opcode: str) -> str:
@@ -77,6 +87,8 @@ _TEMPLATES = {
     ("to_float32", float16): _conversion("to_float32", float16, "cvt.f32.f16"),
     ("to_float16", float32): _conversion("to_float16", float32, "cvt.rn.f16.f32"),
     **{("check_index", dtype): _CHECK_INDEX for dtype in _TYPE_NAMES if dtype.is_integer},
+    **{("trap_on_index", dtype): _TRAP_ON_INDEX for dtype in _TYPE_NAMES if dtype.is_integer},
+    ("trap", dtypes.int32): _TRAP,
     ("atomic_add", float16): _half_atomic_add("f16"),
 }
 # By the least architecture that has them.

@@ -42,7 +42,9 @@ class CudaDriver(StreamDriver):
     def by_value(self, argument: TensorMapArgument) -> bytes:
         view, box, swizzle = argument
         dtype = view.dtype.name if view.dtype.name in _MAPPED_TYPES else f"uint{8 * view.itemsize}"
-        return self.api.tensor_map(dtype, view.address, view.shape, view.strides, box, swizzle)
+        return _encoded(self.api, dtype, view.address, view.shape, view.strides, box, swizzle)
 
 
 _driver = functools.lru_cache(256)(CudaDriver)
+# A map holds no more than its arguments, and allocators give the same addresses again and again.
+_encoded = functools.lru_cache(1024)(cuda.CudaApi.tensor_map)

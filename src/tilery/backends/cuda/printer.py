@@ -6,6 +6,7 @@ import math
 import re
 from typing import Any
 
+from tilery import dtypes
 from tilery.abi import KernelDefinition
 from tilery.backends.cfamily.printer import PREFIX, Code
 from tilery.backends.cfamily.text import string_literal
@@ -32,13 +33,14 @@ class CudaPrinter(GpuPrinter):
         super().__init__(cuda_dialect(capability_of(arch)), model)
         self._arch = arch
         self._tensor_maps: dict[Expr, str] = {}
+        self._may_call = True
 
     def header(self, definition: KernelDefinition, symbol: str) -> str:
         cluster = definition.options.cluster_dim or launch_of(definition.body).cluster
+        ops = {node.op for node in walk(definition.body) if isinstance(node, Call)}
+        self._may_call = "wgmma_fence" not in ops
         # The assembler moves registers between warps only if it knows how many a block starts with.
-        is_alone = any(
-            isinstance(node, Call) and node.op == "set_registers" for node in walk(definition.body)
-        )
+        is_alone = "set_registers" in ops
         attributes = f"__launch_bounds__({math.prod(definition.block_dim)}{', 1' * is_alone})"
         if cluster != (1, 1, 1):
             attributes += f" __cluster_dims__{cluster}"
@@ -61,7 +63,12 @@ class CudaPrinter(GpuPrinter):
     def statement(self, node: Stmt) -> None:
         match node:
             case Assert(condition, message):
-                failure = f'__assertfail({self._report(ASSERTION_PREFIX + message)}, "", 1)'
+                if self._may_call:
+                    failure = f'__assertfail({self._report(ASSERTION_PREFIX + message)}, "", 1)'
+                else:
+                    failure = self.apply(
+                        "trap", dtypes.int32, string_literal(ASSERTION_PREFIX + message)
+                    ).text
                 self.line(f"if (!{self.code(condition).within(PREFIX)}) {failure};")
             case For(kind=LoopKind.PIPELINED):
                 self.line("#pragma unroll 1")
@@ -89,6 +96,8 @@ class CudaPrinter(GpuPrinter):
             message = index_message(
                 self.accessed.name if self.accessed else "a tile", self.expr(node.args[1])
             )
+            if not self._may_call:
+                return self.apply("trap_on_index", node.dtype, *node.args, string_literal(message))
             return self.apply(node.op, node.dtype, *node.args, self._report(message))
         return super().intrinsic(node)
 

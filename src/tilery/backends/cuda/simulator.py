@@ -68,7 +68,9 @@ class _Module:
 
     def _argument(self, given: Any) -> Any:
         if isinstance(given, TensorMapArgument):
-            return ptxsim.TensorMap(given.view.memory, given.box, given.swizzle)
+            view = given.view
+            array = np.lib.stride_tricks.as_strided(view.memory, view.shape, view.strides)
+            return ptxsim.TensorMap(array, given.box, given.swizzle)
         return _in_whole_words(given) if self._swaps_words else given
 
 

@@ -1,4 +1,4 @@
-"""The calls that the parser could not inline: CUDA's `printf` and `assert`."""
+"""The calls that the parser could not inline: CUDA's `printf` and `assert`. And `trap`."""
 
 from __future__ import annotations
 
@@ -12,7 +12,8 @@ from tilery.ptxsim.block import Active, Block, Instruction, Step
 from tilery.ptxsim.decoding import Decoder, Form
 from tilery.ptxsim.faults import SimulationError, unsupported
 from tilery.ptxsim.memory import Pointer, locate, locate_addresses
-from tilery.ptxsim.parser import Address
+from tilery.ptxsim.parser import Address, Register
+from tilery.ptxsim.scalars import U64
 
 _CONVERSION = re.compile(r"%([-+ #0]*)(\*|\d*)(?:\.(\*|\d*))?(hh|h|ll|l|z|j|t|)(.?)", re.DOTALL)
 _INTEGER_BITS = {"hh": 8, "h": 16, "": 32}
@@ -64,6 +65,28 @@ class _Reader:
         raise unsupported(f"printf cannot convert {match[0]!r}")
 
 
+def _failure(reader: _Reader, address: int) -> SimulationError:
+    message, thread = reader.text(address), reader.block.name_thread(reader.thread)
+    error = SimulationError(f"{thread} fails an assert: {message}", kind="assertion")
+    error.assertion = message
+    return error
+
+
+def _trap(form: Form) -> Step:
+    """A register named `failure` points to the message, if there is one in scope."""
+    message = (
+        form.source(U64, "failure") if isinstance(form.statement.scope.find("failure"), Register) else None
+    )
+
+    def step(block: Block, active: Active) -> None:
+        thread = active.threads[0]
+        if message is None:
+            raise SimulationError(f"{block.name_thread(thread)} traps", kind="assertion")
+        raise _failure(_Reader(block, form.instruction, thread), int(block.get(message)[thread]))
+
+    return step
+
+
 def _call(form: Form) -> Step:
     name = next((operand for operand in form.operands if isinstance(operand, str)), "nothing")
     if name not in ("vprintf", "__assertfail"):
@@ -81,11 +104,7 @@ def _call(form: Form) -> Step:
         return list(piece.read()[0].view(np.int64).ravel().tolist())
 
     def fail(block: Block, active: Active) -> None:
-        thread = active.threads[0]
-        message = _Reader(block, instruction, thread).text(load(block, active, first)[0])
-        error = SimulationError(f"{block.name_thread(thread)} fails an assert: {message}", kind="assertion")
-        error.assertion = message
-        raise error
+        raise _failure(_Reader(block, instruction, active.threads[0]), load(block, active, first)[0])
 
     def print_(block: Block, active: Active) -> None:
         counts = []
@@ -102,4 +121,4 @@ def _call(form: Form) -> Step:
     return print_ if name == "vprintf" else fail
 
 
-DECODERS: dict[str, Decoder] = {"call": _call}
+DECODERS: dict[str, Decoder] = {"call": _call, "trap": _trap}

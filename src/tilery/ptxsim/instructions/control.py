@@ -214,10 +214,6 @@ def _exit(form: Form) -> None:
     form.instruction.target = form.program.length
 
 
-def _trap(block: Block, active: Active) -> None:
-    raise SimulationError(f"{block.name_thread(active.threads[0])} traps", kind="assertion")
-
-
 def _sleep(form: Form) -> None:
     """Only time passes, and the simulator keeps none."""
     form.source(form.type(["u32"]))
@@ -246,7 +242,6 @@ DECODERS: dict[str, Decoder] = {
     "brx": _indexed_branch,
     "ret": _exit,
     "exit": _exit,
-    "trap": lambda _: _trap,
     "nanosleep": _sleep,
     "setmaxnreg": _set_register_limit,
     "griddepcontrol": _depend_on_grid,

@@ -97,3 +97,34 @@ def test_a_persistent_block_goes_on_round_the_stages(rng, stages):
     ]
     assert_same(ragged(a, b, steps), np.stack(expected))
     assert ragged.compile(a, b, steps).definition.tensor_maps
+
+
+def test_an_axis_of_one_element_may_have_any_stride(rng):
+    kernel = tilery.compile(matmul(1, 64, 64), out_idx=[2])
+    a, b = small(rng, (64,), "float16")[None], small(rng, (64, 64), "float16")
+    assert kernel.definition.tensor_maps and a.strides[0] == 0
+    assert_same(kernel(a, b), a.astype(np.float32) @ b.astype(np.float32))
+
+
+def test_checks_beside_wgmma_do_not_serialise_it_and_still_say_what_failed():
+    @T.prim_func
+    def main(A: T.Tensor((256, 64), T.float16), n: T.int32, C: T.Tensor((64, 2), T.float32)):
+        with T.Kernel(1):
+            a = T.alloc_shared((64, 64), T.float16)
+            peaks = T.alloc_shared((64, 2), T.float32)
+            acc, peak = T.alloc_fragment((64, 64), T.float32), T.alloc_fragment((64,), T.float32)
+            assert n > 0, "no steps"
+            T.clear(acc)
+            for step in T.Pipelined(n, num_stages=2):
+                T.copy(A[64 * step, 0], a)
+                T.gemm(a, a, acc)
+                T.reduce_max(acc, peak)
+                T.copy(peak, peaks[:, step])
+            T.copy(peaks, C)
+
+    kernel, a = tilery.compile(main, out_idx=[2]), np.ones((256, 64), np.float16)
+    assert not kernel.remarks and (kernel(a, 2) == [64, 128]).all()
+    for n, message, line in [(0, "no steps", "assert n"), (3, "out of range for peaks", "T.copy(peak,")]:
+        with pytest.raises(tilery.ptxsim.SimulationError, match=message) as caught:
+            kernel(a, n)
+        assert caught.value.source_text.startswith(line)

@@ -28,6 +28,12 @@ class TensorMapArgument(NamedTuple):
     box: tuple[int, ...]
     swizzle: int
 
+    def at(self, address: int) -> TensorMapArgument:
+        """For another array of the same layout, on a device with flat addresses."""
+        view = self.view
+        moved = type(view)(view.place, address, address, view.shape, view.strides, view.dtype)
+        return TensorMapArgument(moved, self.box, self.swizzle)
+
 
 class _Activity(threading.local):
     driver: Driver | None = None  # that of this thread's latest call, so that a timer knows where to wait

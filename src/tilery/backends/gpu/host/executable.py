@@ -140,6 +140,16 @@ def _after(streams: set[int], driver: Driver) -> Iterator[None]:
             driver.order(driver.stream(), stream)
 
 
+def _with_mappable_strides(view: DeviceView) -> DeviceView:
+    """Libraries give an axis of one element any stride, such as the 0 of `x[None]`."""
+    strides, reach = list(view.strides), view.itemsize
+    for axis, extent in reversed(list(enumerate(view.shape))):
+        if extent == 1:
+            strides[axis] = reach
+        reach = -(-extent * strides[axis] // _MAP_UNIT_BYTES) * _MAP_UNIT_BYTES
+    return replace(view, strides=tuple(strides))
+
+
 def _place_of(inputs: Sequence[Any]) -> Place | None:
     return next((each.place for each in inputs if isinstance(each, DeviceView)), None)
 
@@ -274,10 +284,11 @@ class _Call:
 
     def _note(self, call: Call, arguments: list[Any]) -> None:
         trace, entry = self._trace, call.entry
-        if entry.reports or entry.definition.tensor_maps or len(trace.launches) >= _MAX_TRACED_LAUNCHES:
+        arrays = {at: each for at, each in enumerate(arguments) if isinstance(each, DeviceView)}
+        maps_nothing = entry.definition.tensor_maps and not all(each.size for each in arrays.values())
+        if entry.reports or maps_nothing or len(trace.launches) >= _MAX_TRACED_LAUNCHES:
             trace.is_repeatable = False
         if trace.is_repeatable:
-            arrays = {at: arguments[at] for at, each in enumerate(entry.parameters) if each.kind == "buffer"}
             trace.launches.append((call, arrays))
 
     def _launch_reporting(self, call: Call) -> object:
@@ -298,6 +309,7 @@ class _Call:
         if not view.size:
             shape = (*[1] * (len(view.shape) - 1), _MAP_UNIT_BYTES // view.itemsize)
             return views.upload(self._place, self._driver, np.zeros(shape, view.dtype))
+        view = _with_mappable_strides(view)
         if max(view.shape) > _MAX_INT32 - 512 or any(
             stride <= 0 or stride % _MAP_UNIT_BYTES for stride in view.strides[:-1]
         ):
