@@ -139,3 +139,23 @@ def test_each_warp_waits_for_a_copy_of_its_own_before_the_block_reads_them_all(r
 
     a = small(rng, (4, 8, 32))
     assert_same(gather(a), a[::-1])
+
+
+def test_a_tile_that_cp_async_fills_by_address_can_feed_wgmma():
+    @T.prim_func
+    def main(A: T.Tensor((64, 64), T.float16), C: T.Tensor((64, 64), T.float32)):
+        with T.Kernel(1):
+            a, acc = T.alloc_shared((64, 64), T.float16), T.alloc_fragment((64, 64), T.float32)
+            tx = T.get_thread_binding()
+            for step in T.serial(4):
+                row, column = step * 16 + tx // 8, tx % 8 * 8
+                T.ptx_cp_async(T.access_ptr(a[row, column], "w"), T.access_ptr(A[63 - row, column]), 8)
+            T.ptx_commit_group()
+            T.ptx_wait_group(0)
+            T.gemm(a, a, acc, clear_accum=True)
+            T.copy(acc, C)
+
+    kernel = tilery.compile(main, out_idx=[1])
+    a = (np.arange(4096).reshape(64, 64) % 7).astype(np.float32)
+    assert (kernel(a.astype(np.float16)) == a[::-1] @ a[::-1]).all()
+    assert not kernel.remarks and "wgmma" in kernel.get_ptx()

@@ -10,7 +10,7 @@ from typing import Any
 from tilery import dtypes
 from tilery.ir import AddressOf, Buffer, Call, Copy, CopyMode, Expr, Gemm, Scope, Var, build
 from tilery.ir.effects import accesses
-from tilery.ir.traversal import Tree
+from tilery.ir.traversal import Tree, walk
 
 LINE_BYTES = 128  # one word of each bank
 CHUNK_BYTES = 16  # the widest access of a thread
@@ -86,8 +86,11 @@ def undescribable_memory(tree: Tree) -> set[Var]:
     copies see as matrices of two shapes."""
     found: set[Var] = set()
     seen: dict[Var, Swizzle | None] = {}
+    # An aligned move stays within one chunk, so it can follow any swizzle.
+    moves = (node for node in walk(tree) if isinstance(node, Call) and node.op == "move_async")
+    moved = {id(call.args[0]) for call in moves}
     for node, tile, *_ in accesses(tree):
-        if tile.scope is not Scope.SHARED:
+        if tile.scope is not Scope.SHARED or id(node) in moved:
             continue
         if isinstance(node, AddressOf) or (isinstance(node, Copy) and node.dst_block is not None):
             found.add(tile.data)
