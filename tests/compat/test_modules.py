@@ -108,6 +108,18 @@ def test_a_seed_fixes_generated_inputs():
     assert first[0] != first[1]
 
 
+def test_cuda_tests_run_on_a_simulator_of_the_version_that_they_ask_for():
+    from tilery import testing
+
+    with tilery.Target("cuda-sim -arch=sm_90a"):
+        marks = [
+            testing.requires_cuda,
+            testing.requires_cuda_compute_version_eq(9, 0),
+            testing.requires_cuda_compute_version_lt(9),
+        ]
+        assert [hasattr(mark(lambda: None), "__unittest_skip__") for mark in marks] == [False, False, True]
+
+
 def test_main_runs_the_calling_files_tests_and_honours_the_skips(tmp_path):
     (tmp_path / "test_mine.py").write_text("""
 import tilery.testing
