@@ -8,6 +8,9 @@ from dataclasses import dataclass, field
 from tilery.dtypes import DType
 from tilery.ir import Call, Expr, build
 
+# Passes recurse over expressions, so a longer sum is written as a sum of sums.
+_LONGEST_CHAIN = 24
+
 
 @dataclass(frozen=True, slots=True)
 class Linear:
@@ -50,6 +53,11 @@ class Linear:
         def scaled(term: Expr, factor: int) -> Expr:
             return term if factor == 1 else Call("mul", (term, build.const(factor, dtype)), dtype)
 
+        if len(self.terms) > _LONGEST_CHAIN:
+            items = list(self.terms.items())
+            middle = len(items) // 2
+            halves = Linear(dict(items[:middle])), Linear(dict(items[middle:]), self.constant)
+            return Call("add", tuple(half.to_expr(dtype) for half in halves), dtype)
         # Added parts come first, so that the result reads `n - i` and not `i * -1 + n`.
         parts = [(c > 0, scaled(term, abs(c))) for term, c in self.terms.items()]
         parts.sort(key=lambda part: not part[0])

@@ -29,6 +29,7 @@ from tilery.passes.check_tile_bounds import check_tile_bounds
 from tilery.passes.emulate_warps import emulate_warps
 from tilery.passes.erase_tfloat32 import erase_tfloat32
 from tilery.passes.label_prints import label_prints
+from tilery.passes.limits import check_limits
 from tilery.passes.localize_fragments import localize_fragments
 from tilery.passes.merge_aliases import merge_aliases
 from tilery.passes.nibbles import pack_nibbles
@@ -38,6 +39,7 @@ from tilery.passes.split_vectors import split_vectors
 from tilery.passes.widen_indices import widen_indices
 
 SHARED_PIPELINE: list[Pass] = [
+    check_limits,
     erase_tfloat32,
     label_prints,
     localize_fragments,

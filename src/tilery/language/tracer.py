@@ -27,6 +27,8 @@ if TYPE_CHECKING:
 
 # Passes recurse over expressions, with several of Python's 1000 frames for each level.
 _MAX_DEPTH = 64
+MAX_NESTING = 64  # of run-time loops and branches
+MAX_STATEMENTS = 20_000
 
 
 class NotTracingError(CompileError):
@@ -129,6 +131,7 @@ class Tracer:
         self._live: set[Var | Buffer] = set()
         self._written_at: dict[Var | None, int] = {}
         self._all_written_at = 0
+        self._statement_count = 0
 
     @property
     def block(self) -> Block:
@@ -144,6 +147,11 @@ class Tracer:
 
     def open(self, kind: Kind, variables: Iterable[Var] = ()) -> Block:
         self.check_unconditional()
+        if len(self.blocks) > MAX_NESTING + 1:  # The function and its kernel do not count.
+            raise mistake(
+                f"run-time loops and branches nest more than {MAX_NESTING} deep here",
+                "join conditions with `and`, or look a value up in a buffer in place of a chain of `elif`",
+            )
         self.blocks.append(Block(kind, self.tick(), here()))
         for var in variables:
             self.define(var)
@@ -214,6 +222,12 @@ class Tracer:
         block.inserted.setdefault(position, []).append(statement)
 
     def _admit(self, statement: Stmt, block: Block) -> None:
+        self._statement_count += 1
+        if self._statement_count > MAX_STATEMENTS:
+            raise mistake(
+                f"this function has more than {MAX_STATEMENTS} statements",
+                "a loop over Python objects is written out once for each: loop over T.serial(n) instead",
+            )
         for var in defined_vars(statement):
             self.define(var, block)
         if isinstance(statement, ir.Allocate | ir.DeclBuffer):

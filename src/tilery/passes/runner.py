@@ -34,7 +34,14 @@ def watching_passes(watch: Callable[[str, PrimFunc], None]) -> Iterator[None]:
 
 def run_passes(func: PrimFunc, passes: Iterable[Pass], *, verify_each: bool | None = None) -> PrimFunc:
     for step in passes:
-        func = step(func)
+        try:
+            func = step(func)
+        except RecursionError:
+            raise CompileError(
+                f"{func.name} nests its statements and expressions too deeply for the pass {name_of(step)}",
+                hint="give parts of long expressions names, nest less, or raise sys.setrecursionlimit",
+                span=func.span,
+            ) from None
         if watch := _watcher.get():
             watch(name_of(step), func)
         if verify_by_default if verify_each is None else verify_each:

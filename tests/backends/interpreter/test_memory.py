@@ -87,7 +87,9 @@ def test_paged_shadows_act_like_dense_ones(rng):
     np.testing.assert_array_equal(paged.refined(2).get(everything), dense.refined(2).get(everything))
 
 
-def test_a_tile_too_large_for_memory_is_reported_at_its_line():
+def test_a_tile_too_large_for_memory_is_reported_at_its_line(monkeypatch):
+    monkeypatch.setattr("tilery.passes.limits.MAX_TILE_BYTES", 2**62)
+
     @tilery.jit(target="interpreter")
     def huge(A: T.Tensor(1, T.int32)):
         with T.Kernel(1):

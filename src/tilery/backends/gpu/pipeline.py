@@ -18,6 +18,7 @@ from tilery.errors import CompileError
 from tilery.ir import PrimFunc
 from tilery.passes.check_races import check_races
 from tilery.passes.guard_accesses import guard_accesses
+from tilery.passes.limits import check_thread_memory, limit_unrolling
 from tilery.passes.runner import Pass
 from tilery.passes.simplify import simplify
 
@@ -39,6 +40,7 @@ def pipeline(
         bound(check_threads, model=model),
         simplify,  # Writes out names in indices, which every analysis below reads.
         check_races,
+        limit_unrolling,
         *tile_passes,
         bound(lower_tiles, model=model, matrix_unit=matrix_unit),
         *guards,
@@ -65,4 +67,5 @@ def check_threads(func: PrimFunc, model: GpuModel) -> PrimFunc:
             hint="pass fewer as threads= to T.Kernel",
             span=launch.span,
         )
+    check_thread_memory(launch, model.name)
     return func

@@ -102,7 +102,9 @@ def test_the_first_faulty_block_is_reported_and_the_pool_goes_on(threads):
     assert (a == 10).all()
 
 
-def test_tiles_or_a_grid_too_large_for_the_machine_are_errors(threads):
+def test_tiles_or_a_grid_too_large_for_the_machine_are_errors(threads, monkeypatch):
+    monkeypatch.setattr("tilery.passes.limits.MAX_TILE_BYTES", 2**62)
+
     @T.prim_func
     def greedy(A: T.Tensor((4,), "int32"), blocks: T.int64):
         with T.Kernel(blocks, blocks, threads=1):

@@ -49,6 +49,8 @@ from tilery.passes.tile_loops import ElementOp, as_loops, serial_nest
 from tilery.passes.variance import Variance, is_per_thread
 
 _ZERO = build.index(0)
+# Each statement that joins a thread loop is checked against all of it, so its length is bounded.
+_LONGEST_RUN = 48
 
 
 def split_threads(func: PrimFunc) -> PrimFunc:
@@ -215,6 +217,8 @@ class _Splitter:
         pending = list(reversed(body))
         while pending:
             node = pending.pop()
+            if len(run) == _LONGEST_RUN:
+                flush()
             if isinstance(node, Allocate | DeclBuffer):
                 done.append(node)
             elif isinstance(node, Print):  # Alone, so that lines come in the order of lockstep.
