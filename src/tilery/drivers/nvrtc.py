@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from tilery.drivers.supervision import interruptibly
 from tilery.errors import CompileError, Span, TargetError
 
 _INSTALL_HINT = 'pip install "tilery[cuda]"'
@@ -61,6 +62,10 @@ def compile_to_ptx(source: str, file: str, arch: str = "sm_80", options: Sequenc
 
 def compile_source(source: str, file: str, arch: str, options: Sequence[str] = ()) -> Built:
     """An architecture such as "compute_80" gives PTX alone, and one such as "sm_80" a cubin too."""
+    return interruptibly(lambda: _compile(source, file, arch, options))
+
+
+def _compile(source: str, file: str, arch: str, options: Sequence[str]) -> Built:
     nvrtc = _load()
 
     def checked(outcome: tuple[Any, ...]) -> Any:

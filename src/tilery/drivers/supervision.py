@@ -7,9 +7,13 @@ import os
 import signal
 import subprocess
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, TypeVar
+
+_Result = TypeVar("_Result")
+_POLL_SECONDS = 0.1
 
 
 class Supervisor:
@@ -52,7 +56,32 @@ supervisor: ContextVar[Supervisor | None] = ContextVar("supervisor", default=Non
 def run_tool(command: Sequence[str], **options: Any) -> subprocess.CompletedProcess[str]:
     """`subprocess.run`, under this thread's supervisor if it has one."""
     chosen = supervisor.get()
+    if chosen is None and _takes_interrupts():
+        chosen = Supervisor()  # An interrupt then ends what the tool started, too.
     return subprocess.run(command, **options) if chosen is None else chosen.run(command, **options)
+
+
+def interruptibly(work: Callable[[], _Result]) -> _Result:
+    """Call into a library that does not return to Python for long, and still answer Ctrl-C at once."""
+    if not _takes_interrupts():
+        return work()
+    outcome: Future[_Result] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(work())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    thread = threading.Thread(target=run, name="tilery-build", daemon=True)
+    thread.start()
+    while thread.is_alive():
+        thread.join(_POLL_SECONDS)  # The signal may have woken another thread than this one.
+    return outcome.result()
+
+
+def _takes_interrupts() -> bool:
+    return threading.current_thread() is threading.main_thread()
 
 
 def kill_group(leader: subprocess.Popen[Any]) -> None:

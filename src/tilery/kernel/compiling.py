@@ -92,6 +92,8 @@ def par_compile(
     """`compile` each program, on several threads. With `ignore_error`, one that fails gives None."""
     from concurrent.futures import ThreadPoolExecutor
 
+    from tilery.drivers.supervision import Supervisor, supervisor
+
     resolved = Target(target)  # here, since the enclosing target is this thread's
 
     def compile_one(program: Program) -> Kernel | None:
@@ -102,8 +104,13 @@ def par_compile(
                 return None
             raise
 
-    with ThreadPoolExecutor(num_workers or usable_cores(), "tilery-compile") as pool:
+    tools = Supervisor()
+    pool = ThreadPoolExecutor(num_workers or usable_cores(), "tilery-compile", supervisor.set, (tools,))
+    try:
         return list(pool.map(compile_one, funcs))
+    finally:  # After an error or an interrupt, the others need not finish.
+        tools.stop()
+        pool.shutdown(wait=False, cancel_futures=True)
 
 
 def _function_of(program: object) -> PrimFunc:

@@ -16,6 +16,7 @@ from tilery.backends.gpu.host.diagnostics import missing_entry, rejection
 from tilery.backends.gpu.host.driver import Bytes, Call, Driver, Module
 from tilery.backends.gpu.host.program import Entry, Program
 from tilery.drivers.opencl import describe
+from tilery.drivers.supervision import interruptibly
 from tilery.errors import CompileError, TargetError
 
 _WORD_BYTES = 4  # An atomic on a narrower element swaps the word that holds it.
@@ -45,7 +46,7 @@ class OpenClDriver(Driver):
     ) -> dict[str, Any]:
         program = cl.Program(self._context, source)
         try:
-            program.build([*self._options, *flags], cache_dir=False)  # type: ignore[arg-type]
+            interruptibly(lambda: program.build([*self._options, *flags], cache_dir=False))  # type: ignore[arg-type]
         except cl.Error as error:
             raise rejection(f"OpenCL on {self.name}", str(error), source, edited_file) from None
         with self.checked():
