@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import unicodedata
+from collections import ChainMap
 from collections.abc import Iterable
 
 _KEYWORDS = """
@@ -18,6 +19,7 @@ _RESERVED = frozenset(_KEYWORDS.split())
 _RESERVED_SHAPES = re.compile(
     r"(tl_|TL_|_).*|.*_t|(bool|u?int\d+|b?float\d+)x\d+|(U?INT|SIZE|PTRDIFF|SIG_ATOMIC|WCHAR|WINT)\w*_(MAX|MIN|C)"
 )
+_LINE_BREAK = re.compile(r"[\n\r]")
 
 
 def identifier(name: str) -> str:
@@ -37,6 +39,11 @@ def string_literal(text: str) -> str:
         return character if 32 <= byte < 127 else f"\\{byte:03o}"
 
     return '"' + "".join(map(escape, text.encode(errors="backslashreplace"))) + '"'
+
+
+def line_directive(line: int, file: str) -> str:
+    """GCC copies the name into its assembly as it is, where a line break would start an instruction."""
+    return f"#line {line} {string_literal(_LINE_BREAK.sub('?', file))}"
 
 
 def comment(text: str) -> str:
@@ -70,14 +77,16 @@ class Names:
         self._pattern = re.compile(reserved_pattern)
         self._taken = set(reserved)
         self._scopes: list[list[str]] = [[]]
+        self._numbers: ChainMap[str, int] = ChainMap()  # for each base, the suffixes up to this are taken
 
     def take(self, wanted: str) -> str:
         base = identifier(wanted)
         name = base = f"v{base}_" if self._pattern.fullmatch(base) else base
-        number = 0
+        number = self._numbers.get(base, 0)
         while name in self._taken:
             number += 1
             name = f"{base.rstrip('_')}_{number}"
+        self._numbers[base] = number
         self._taken.add(name)
         self._scopes[-1].append(name)
         return name
@@ -87,6 +96,8 @@ class Names:
 
     def enter(self) -> None:
         self._scopes.append([])
+        self._numbers = self._numbers.new_child()
 
     def leave(self) -> None:
         self._taken.difference_update(self._scopes.pop())
+        self._numbers = self._numbers.parents

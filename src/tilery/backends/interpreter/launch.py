@@ -63,7 +63,8 @@ def run_launch(
     except TileryError as error:
         error.locate(block.span)
         if isinstance(error, KernelError) and error.kind != "race" and run.grid.count > 1:
-            first, *others = error.message.split("\n")
+            # An assertion's message is the user's, and stays whole.
+            first, *others = error.message.split("\n", 0 if error.kind == "assertion" else -1)
             where = f"(in {run.grid.unit} {coordinates(run.grid.block, shape)})"
             error.message = "\n".join([f"{first} {where}", *others])
         # The interpreter's own frames say nothing about the kernel.
