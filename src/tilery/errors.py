@@ -16,6 +16,9 @@ __all__ = [
     "TileryWarning",
 ]
 
+# What reading stored data raises where a field is missing, or of another type than was written.
+MALFORMED = (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError)
+
 
 class Span(NamedTuple):
     """A line of the user's source."""

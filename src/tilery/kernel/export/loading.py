@@ -13,7 +13,7 @@ from tilery.abi.artifact import LazyDefinitions
 from tilery.abi.signature import Operand, Signature
 from tilery.compiler.split import split_host
 from tilery.drivers.processor import host_arch, host_features
-from tilery.errors import ArgumentError, FormatError, TargetError
+from tilery.errors import MALFORMED, ArgumentError, FormatError, TargetError, TileryError
 from tilery.ir import PrimFunc
 from tilery.kernel.export import manifest
 from tilery.kernel.export.manifest import Manifest, damaged, value_from_json
@@ -41,10 +41,15 @@ def load(path: str | os.PathLike[str]) -> Kernel:
         raise damaged(folder, f"{manifest.NAME} does not say which processor it needs") from None
     if fields.get("digest") != manifest.digest_of(fields):
         raise damaged(folder, f"{manifest.NAME} has changed since it was written")
-    files = {name: _read(folder, name, digest) for name, digest in fields["files"].items()}
-    kernel = Kernel(_artifact(fields, files, cpu), from_cache=True)
-    for name in TUNED_ATTRIBUTES:
-        setattr(kernel, name, value_from_json(fields[name]))
+    try:
+        files = {name: _read(folder, name, digest) for name, digest in fields["files"].items()}
+        kernel = Kernel(_artifact(fields, files, cpu), from_cache=True)
+        for name in TUNED_ATTRIBUTES:
+            setattr(kernel, name, value_from_json(fields[name]))
+    except TileryError:
+        raise
+    except MALFORMED as error:
+        raise damaged(folder, f"{manifest.NAME} has a missing or wrong field ({error!r:.200})") from error
     return kernel
 
 

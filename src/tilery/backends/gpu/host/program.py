@@ -16,7 +16,7 @@ from tilery.abi import Artifact, Binding, KernelDefinition, KernelOptions, Scala
 from tilery.abi.definition import Dim3
 from tilery.backends.gpu.host.signature import Parameter
 from tilery.dtypes import DType
-from tilery.errors import FormatError
+from tilery.errors import MALFORMED, FormatError
 
 _HEADER = b"tilery-gpu 1"
 
@@ -65,12 +65,23 @@ class Program:
 
     @staticmethod
     def of(artifact: Artifact) -> Program:
-        header, text, data = artifact.binary.split(b"\n", 2)
+        header, _, content = artifact.binary.partition(b"\n")
         if header != _HEADER:
             raise FormatError(
                 f"the binary of {artifact.plan.name} has the format {header[:40]!r}, and not {_HEADER!r}",
                 hint="upgrade Tilery, or compile the kernel again with this release",
             )
+        try:
+            return Program._read(content, artifact)
+        except MALFORMED as error:
+            raise FormatError(
+                f"the binary of {artifact.plan.name} is damaged ({error!r:.200})",
+                hint="compile the kernel again",
+            ) from error
+
+    @staticmethod
+    def _read(content: bytes, artifact: Artifact) -> Program:
+        text, data = content.split(b"\n", 1)
         fields = json.loads(text)
         parts, start = {}, 0
         for name, size in fields["parts"].items():
