@@ -25,7 +25,7 @@ def _read(name: str) -> str | None:
 
 
 def default_target() -> str | None:
-    return _read("TILERY_TARGET")
+    return _read("TILERY_TARGET") or _read("TILELANG_DEFAULT_TARGET")
 
 
 def c_compiler() -> str | None:

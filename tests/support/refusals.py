@@ -4,6 +4,8 @@ from tilery.backends.gpu.refusals import RefusalError
 
 _WGSL = {"float64", "int64", "uint64"}
 ALLOWED = {"vulkan": _WGSL, "webgpu": _WGSL, "metal": {"float64", "int64 atomics", "uint64 atomics"}}
+for _kind in ("vulkan", "webgpu", "metal", "opencl"):
+    ALLOWED[_kind] = {*ALLOWED.get(_kind, ()), "tensors of addresses"}
 
 
 def is_expected(error: BaseException, kind: str) -> bool:

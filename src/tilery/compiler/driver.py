@@ -19,11 +19,13 @@ from tilery.abi import (
 )
 from tilery.backends.gpu.host.signature import tensor_maps
 from tilery.backends.registry import backend_for
+from tilery.compiler.foreign import check_foreign
 from tilery.compiler.split import split_host
 from tilery.errors import CompileError
 from tilery.ir import Buffer, Const, Launch, PrimFunc, Var
 from tilery.ir.traversal import walk
 from tilery.ir.verifier import verify
+from tilery.passes.apply_annotations import apply_annotations, guard_by_memory
 from tilery.passes.check_instructions import check_instructions
 from tilery.passes.check_tile_bounds import check_tile_bounds
 from tilery.passes.emulate_warps import emulate_warps
@@ -45,6 +47,7 @@ SHARED_PIPELINE: list[Pass] = [
     localize_fragments,
     widen_indices,
     check_tile_bounds,  # Its proofs rely on exact index arithmetic.
+    apply_annotations,
     split_vectors,
 ]
 
@@ -65,8 +68,10 @@ def lower(func: PrimFunc, options: CompileOptions) -> tuple[Plan, tuple[KernelDe
     run = functools.partial(run_passes, verify_each=options.pass_configs.get(VERIFY_PASSES))
     kind, backend = options.target.kind, backend_for(options)
     func = check_instructions(verify(func), kind, getattr(backend, "arch", None) if "cuda" in kind else None)
-    packing = functools.partial(pack_nibbles, outputs=options.out_idx)
-    whole = run(merge_aliases(func, options.aliases), [*SHARED_PIPELINE, packing])
+    steps = [*SHARED_PIPELINE, functools.partial(pack_nibbles, outputs=options.out_idx)]
+    if options.pass_configs.get("tl.disable_safe_memory_legalize"):
+        steps.insert(steps.index(apply_annotations), guard_by_memory)
+    whole = run(merge_aliases(check_foreign(func, kind), options.aliases), steps)
     if not any(isinstance(node, Launch) for node in walk(whole)):
         from tilery.schedules.applying import apply_default_schedule
 

@@ -559,13 +559,15 @@ class PrimFunc(Node):
 
     A `Var` in a parameter's shape or strides that is not itself a parameter is a dynamic size, read
     from the arguments. `outputs` are the positions of the parameters that `T.empty` declared, in the
-    order in which they are returned.
+    order in which they are returned. `pass_configs` and `compile_flags` are defaults for compiling it.
     """
 
     name: str
     params: tuple[Buffer | Var, ...]
     body: Body
     outputs: tuple[int, ...] = ()
+    pass_configs: tuple[tuple[str, Any], ...] = ()
+    compile_flags: tuple[str, ...] = ()
 
     def script(self) -> str:
         """The function as source text that `tilery.from_source` reads back."""

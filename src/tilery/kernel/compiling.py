@@ -74,7 +74,12 @@ def compile(
             "formats, dtype and index_dtype are for index notation", hint="declare a prim_func's types in it"
         )
     function = _function_of(func if program is None else program)
-    options = replace(options, out_idx=output_positions(function, out_idx))
+    options = replace(
+        options,
+        out_idx=output_positions(function, out_idx),
+        pass_configs={**dict(function.pass_configs), **options.pass_configs},
+        compile_flags=_split_flags(function.compile_flags) + options.compile_flags,
+    )
     artifact, from_cache = compile_with_edits(function, options)
     return Kernel(artifact, from_cache=from_cache)
 

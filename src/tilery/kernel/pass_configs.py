@@ -1,4 +1,4 @@
-"""The keys of `pass_configs`. Any key is accepted, and none of TileLang's changes a CPU kernel."""
+"""The keys of `pass_configs`. Any key is accepted."""
 
 from __future__ import annotations
 

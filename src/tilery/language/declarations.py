@@ -73,7 +73,8 @@ def _as_tuple(given: object) -> tuple[object, ...]:
 @Annotation
 def Tensor(shape: object, dtype: object = "float32", data: object = None, scope: object = None) -> Any:
     """A contiguous row-major tensor; with `data=X.data`, another view of X's memory."""
-    extents, element = shape_of(shape, "T.Tensor"), element_dtype(dtype)
+    extents = shape_of(shape, "T.Tensor")
+    element = element_dtype("int64" if is_pointer_annotation(dtype) else dtype)
     if isinstance(data, Memory):
         return make_view("T.Tensor", data.array, extents, element, is_whole=False)
     if data is not None:
@@ -113,9 +114,14 @@ Ref, ptr, handle, let = map(Marker, ("Ref", "ptr", "handle", "let"))
 SharedBuffer, FragmentBuffer, LocalBuffer = map(Marker, ("SharedBuffer", "FragmentBuffer", "LocalBuffer"))
 
 
+def is_pointer_annotation(annotation: object) -> bool:
+    return annotation is ptr or annotation is handle
+
+
 def is_run_time_annotation(annotation: object) -> bool:
-    is_pointer = annotation is ptr or annotation is handle
-    return is_pointer or isinstance(annotation, TensorType | Annotation | DType | Symbol)
+    return is_pointer_annotation(annotation) or isinstance(
+        annotation, TensorType | Annotation | DType | Symbol
+    )
 
 
 def _each_name(what: str, names: object, make: Callable[[str], Any]) -> Any:
@@ -205,8 +211,8 @@ def make_parameter(name: str, annotation: object, span: Span | None) -> ir.Buffe
         return new_buffer(name, shape, annotation.dtype, Scope.GLOBAL, strides, span)
     if isinstance(annotation, Symbol) and isinstance(annotation.expr, ir.Var):
         return annotation.expr
-    if annotation is ptr or annotation is handle:
-        raise mistake(f"{annotation} is not supported", f"write `{name}: T.Tensor(shape, dtype)`", span)
+    if is_pointer_annotation(annotation):
+        return ir.Var(name, ir.PrimType(DType("uint64")), span=span)
     if isinstance(annotation, str) or any(annotation is kind for kind in (int, float, bool)):
         return ir.Var(name, ir.PrimType(element_dtype(annotation, span)), span=span)
     given = "has no annotation" if annotation is None else f"is annotated with {annotation!r}"

@@ -14,12 +14,8 @@ from tilery.language.diagnostics import here, unsupported
 
 # What to do instead, and the names or patterns that it goes for.
 _UNSUPPORTED = {
-    "guard the load with T.if_then_else": "annotate_safe_value",
-    "pass the option to tilery.jit or tilery.compile": "annotate_pass_configs annotate_compile_flags",
-    "annotate the parameter with T.Tensor, and take views with T.view": """
-        make_tensor match_buffer tvm_access_ptr""",
-    "pass random numbers in a tensor": "rng_*",
-    "write the function as a @T.macro": "call_extern call_pure_extern call_intrin CUDASourceCodeKernel",
+    "use T.access_ptr": "tvm_access_ptr",
+    "write the function as a @T.macro": "call_intrin CUDASourceCodeKernel",
     "use Python's own `if`, `else` and `while`": "If Then Else While",
     "use T.copy, T.gemm and T.Pipelined, and the compiler chooses the instructions": """
         create_list_of_mbarrier get_mbarrier tma_gather4* tma_scatter4 tma_load ptx_arrive_* ptx_ld* ptx_*mma*

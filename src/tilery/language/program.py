@@ -18,8 +18,9 @@ from tilery.ir.traversal import free_vars
 from tilery.language import source
 from tilery.language.activation import Activation
 from tilery.language.buffers import Array, Variable
-from tilery.language.declarations import Ref, define_parameter, make_parameter
+from tilery.language.declarations import Ref, define_parameter, is_pointer_annotation, make_parameter
 from tilery.language.diagnostics import Traced, builtin, describe, explain, here, mistake, warn
+from tilery.language.foreign import Handle
 from tilery.language.names import Unreadable
 from tilery.language.pointers import Pointer
 from tilery.language.rewriter import ACTIVATION, rewrite
@@ -106,6 +107,8 @@ class Trace:
             raise mistake(f"the parameter {name} is annotated twice", "remove one of the annotations", span)
         parameter = self.parameters[name] = make_parameter(name, annotation, span)
         define_parameter(self.tracer, parameter)
+        if isinstance(parameter, Var) and is_pointer_annotation(annotation):
+            return Handle(parameter, self.parameters)
         return Array(parameter) if isinstance(parameter, Buffer) else Scalar(parameter)
 
     def _declare_in_body(self, name: str, value: Any, annotation: Any) -> Any:
@@ -152,7 +155,12 @@ class Trace:
         if any(isinstance(node, ir.Launch) for node in _host_statements(body)):
             _check_host(body)
         outputs = tuple(map(parameters.index, self._returned(result)))
-        return PrimFunc(traced.function.__name__, parameters, body, outputs, span=traced.span)
+        return PrimFunc(
+            traced.function.__name__, parameters, body, outputs, *self.options(), span=traced.span
+        )
+
+    def options(self) -> tuple[tuple[tuple[str, Any], ...], tuple[str, ...]]:
+        return tuple(self.tracer.pass_configs.items()), tuple(self.tracer.compile_flags)
 
     def _returned(self, result: object) -> list[Buffer]:
         values = [] if result is None else list(result) if isinstance(result, tuple | list) else [result]

@@ -406,7 +406,7 @@ class _ExplicitTrace(Trace):
 
     def _finish(self, result: object) -> PrimFunc:
         body = self.tracer.close(self.tracer.blocks[0])
-        return PrimFunc("", tuple(self.parameters.values()), body, span=self.traced.span)
+        return PrimFunc("", tuple(self.parameters.values()), body, (), *self.options(), span=self.traced.span)
 
 
 @builtin

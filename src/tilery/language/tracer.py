@@ -17,12 +17,14 @@ from tilery import ir
 from tilery.errors import CompileError, Span
 from tilery.ir import Body, Buffer, Expr, Scope, Stmt, Var, build
 from tilery.ir.effects import own_accesses
+from tilery.ir.externs import EXTERN
 from tilery.ir.traversal import children, defined_vars, walk
 from tilery.language.diagnostics import here, mistake
 from tilery.language.index_facts import IndexFacts
 from tilery.language.python_state import Change
 
 if TYPE_CHECKING:
+    from tilery.language.random import Stream
     from tilery.language.thread_level.scopes import Scopes
 
 # Passes recurse over expressions, with several of Python's 1000 frames for each level.
@@ -102,6 +104,9 @@ class Tracer:
         # By the identity of a `Place`, or by a nonlocal name.
         self.changes: dict[Hashable, Change] = {}
         self.outputs: list[Buffer] = []
+        self.pass_configs: dict[str, object] = {}
+        self.compile_flags: list[str] = []
+        self.random_streams: list[Stream] = []
         # The enclosing T.Kernel, without its body.
         self.launch: ir.Launch | None = None
         self.launched_at = self.now()
@@ -304,6 +309,8 @@ def _may_wait(statement: Stmt) -> bool:
     match statement:
         case ir.Bind(_, ir.Call("block_count")) | ir.Evaluate():
             return True
+        case ir.Bind(_, ir.Call(op)):
+            return op.startswith(EXTERN)
     return isinstance(statement, ir.Atomic) and statement.order != "relaxed"
 
 

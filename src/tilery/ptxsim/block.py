@@ -110,6 +110,9 @@ class Launch:
     block: Shape
     cluster: Shape
     name_shared: Callable[[int, Span], str | None] | None = None
+    host_memory: Callable[[int, int], Array | None] | None = None
+    """The bytes at an address that is in no argument, if there are any."""
+    host_pages: dict[int, Region] = field(default_factory=dict)
     releases: Releases = field(default_factory=dict)
     changes: int = 0
     """How many writes have changed memory. A spinning thread sleeps until this moves."""

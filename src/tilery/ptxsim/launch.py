@@ -47,6 +47,7 @@ def run(
     names: Sequence[str] | None = None,
     name_shared: Callable[[int, Span], str | None] | None = None,
     logs: Collection[str] = (),
+    host_memory: Callable[[int, int], Array | None] | None = None,
 ) -> Report:
     """Run the kernel `entry` of `ptx`, or raise `SimulationError` at its first fault.
 
@@ -63,7 +64,16 @@ def run(
     remember_lines("<ptx>", ptx)
     kernel = find_entry(_parse_once(ptx), entry)
     return run_entry(
-        kernel, grid, block, args, shared_bytes, cluster, names=names, name_shared=name_shared, logs=logs
+        kernel,
+        grid,
+        block,
+        args,
+        shared_bytes,
+        cluster,
+        names=names,
+        name_shared=name_shared,
+        logs=logs,
+        host_memory=host_memory,
     )
 
 
@@ -84,9 +94,12 @@ def run_entry(
     names: Sequence[str] | None = None,
     name_shared: Callable[[int, Span], str | None] | None = None,
     logs: Collection[str] = (),
+    host_memory: Callable[[int, int], Array | None] | None = None,
 ) -> Report:
     blocks = _shape(grid, "grid")
-    launch = Launch(blocks, _shape(block, "block"), _cluster_shape(entry, cluster, blocks), name_shared)
+    launch = Launch(
+        blocks, _shape(block, "block"), _cluster_shape(entry, cluster, blocks), name_shared, host_memory
+    )
     _check_block(entry, launch.block)
     if not 0 <= shared_bytes <= MAX_SHARED_BYTES:
         raise ArgumentError(f"shared_bytes is {shared_bytes}, and must be from 0 to {MAX_SHARED_BYTES}")

@@ -13,7 +13,7 @@ from tilery.errors import Span
 from tilery.ptxsim.block import WARP, Block, Instruction, Slot, Visit
 from tilery.ptxsim.faults import SimulationError
 from tilery.ptxsim.ordering import IN_FLIGHT
-from tilery.ptxsim.races import Access, Engine, Places, Race
+from tilery.ptxsim.races import Access, Engine, Places, Race, Shadow
 from tilery.ptxsim.regions import DYNAMIC_SHARED, RANK_SHIFT, WINDOWS, Region
 from tilery.ptxsim.scalars import Array
 
@@ -21,6 +21,7 @@ BANK_BYTES, BANKS, SECTOR_BYTES = 4, 32, 32
 EXIT_HINT = "end the kernel with a cluster barrier, so that no block exits while another uses its memory"
 # Higher marks are what a negative offset gives.
 _FARTHEST_MARK = 128
+_PAGE_BYTES = 4096
 
 
 def _window(space: str | None) -> int:
@@ -224,6 +225,11 @@ def _split(
     if region.holds(low, high) and _reaches(space, region):
         yield slice(None), block, region, addresses
         return
+    if pages := _host_pages(block, space, addresses, size_bytes):
+        for page in pages:
+            chosen = addresses // _PAGE_BYTES == page.base // _PAGE_BYTES
+            yield chosen, block, page, addresses[chosen]
+        return
     marks = addresses - WINDOWS["shared"] >> RANK_SHIFT
     marks[(marks < 0) | (marks > _FARTHEST_MARK)] = 0
     addresses = addresses - (marks << RANK_SHIFT)
@@ -238,6 +244,27 @@ def _split(
             i = outside.argmax()
             raise _out_of_bounds(block, space, who[i], int(where[i]), size_bytes)
         yield chosen, home, region, where
+
+
+def _host_pages(block: Block, space: str | None, addresses: Array, size_bytes: int) -> list[Region]:
+    """The pages of the host's own memory that hold all of these accesses, if any do."""
+    launch = block.launch
+    if (
+        not launch.host_memory
+        or space not in (None, "global")
+        or (addresses % _PAGE_BYTES + size_bytes > _PAGE_BYTES).any()
+    ):
+        return []
+    bases = np.unique(addresses // _PAGE_BYTES * _PAGE_BYTES).tolist()
+    for base in set(bases) - launch.host_pages.keys():
+        data = launch.host_memory(base, _PAGE_BYTES)
+        if data is None:
+            return []
+        shadow = Shadow(_PAGE_BYTES, is_shared=False)
+        launch.host_pages[base] = Region(
+            f"the page at {base:#x}", "global", base, _PAGE_BYTES, data, None, shadow
+        )
+    return [launch.host_pages[base] for base in bases]
 
 
 def _reaches(space: str | None, region: Region) -> bool:

@@ -12,7 +12,9 @@ from tilery import ptxsim
 from tilery.backends.cuda.source_map import SourceMap
 from tilery.backends.gpu.host.driver import Call, Driver, HostDriver, Module, TensorMapArgument
 from tilery.backends.gpu.host.program import Program
+from tilery.backends.gpu.refusals import ADDRESS_CHECK
 from tilery.drivers.devices import DeviceLimits
+from tilery.drivers.host_memory import bytes_at
 
 _BYTE_ATOMIC = re.compile(r"\btl_atomic_\w+_(u?int8|bool|float8_\w+)\(")
 
@@ -40,6 +42,7 @@ class SimulatorDriver(HostDriver):
 class _Module:
     def __init__(self, program: Program, source_map: SourceMap) -> None:
         self._ptx, self._source_map = program.parts["ptx"].decode(), source_map
+        self._takes_addresses = ADDRESS_CHECK in program.source
         self._swaps_words = bool(_BYTE_ATOMIC.search(program.source))
 
     def launch(self, driver: Driver, call: Call) -> ptxsim.Report:
@@ -56,6 +59,7 @@ class _Module:
                 entry.cluster,
                 names=[parameter.name for parameter in entry.parameters],
                 logs=[parameter.name for parameter in entry.parameters if parameter.kind == "extra"],
+                host_memory=bytes_at if self._takes_addresses else None,
                 name_shared=partial(self._source_map.in_tile, entry),
             )
         except ptxsim.SimulationError as error:

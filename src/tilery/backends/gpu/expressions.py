@@ -14,6 +14,7 @@ from tilery.backends.gpu.model import GpuModel
 from tilery.dtypes import DType
 from tilery.errors import CompileError
 from tilery.ir import AddressOf, Buffer, Call, Cast, Const, Expr, PointerType, Scope, Var, build
+from tilery.ir.externs import extern_name
 from tilery.ir.ptx import INSTRUCTIONS
 from tilery.passes.legalize import is_narrow_float
 
@@ -99,6 +100,11 @@ class GpuExpressions(CPrinter):
             code = Code(self.dialect.calls[op].format(*map(self.exact, args)))
             # A narrow value is shuffled as an int.
             return self.converted(code, node.dtype) if args and node.dtype.bits < 32 else code
+        if name := extern_name(op):
+            texts = (
+                self.address(arg).text if isinstance(arg.ty, PointerType) else self.exact(arg) for arg in args
+            )
+            return Code(f"{name}({', '.join(texts)})")
         if op == "reinterpret":
             return self.reinterpreted(args[0], node.dtype)
         if op in INSTRUCTIONS or not args:

@@ -103,8 +103,11 @@ class GpuPrinter(GpuExpressions):
         for definition in definitions:
             self._kernel(definition)
         preludes = dict.fromkeys(launch_of(definition.body).prelude for definition in definitions)
-        head = "".join(f"{text.strip()}\n\n" for text in (self.dialect.preamble, *preludes) if text)
-        head += self.helpers.source()
+        if any(preludes):  # There are no headers, so a user's text gets its integer types from here.
+            for dtype in self.dialect.type_names:
+                self.type_name(dtype)
+        parts = (self.dialect.preamble, self.helpers.source(), *preludes)
+        head = "".join(f"{text.strip()}\n\n" for text in parts if text)
         return Listing(head + self.take().rstrip() + "\n", (None,) * head.count("\n") + tuple(self._spans))
 
     def line(self, text: str) -> None:

@@ -9,6 +9,9 @@ from tilery.errors import CompileError, Span
 from tilery.ir import Buffer, Expr, PrimFunc
 from tilery.ir.traversal import walk
 
+# Ends the message of the assertion that precedes each tensor at a raw address.
+ADDRESS_CHECK = "must be at an address that is a multiple of 16"
+
 
 class RefusalError(CompileError):
     """A right program that this target cannot run. `feature` is a dtype, or the name of an operation."""

@@ -16,6 +16,7 @@ from tilery import dtypes
 from tilery.backends.interpreter.memory import Origins, Storage, View
 from tilery.backends.interpreter.state import Block
 from tilery.backends.interpreter.values import Lanes, Shape, Taint, Value, merge_taints, pick, value_of
+from tilery.drivers.host_memory import bytes_at
 from tilery.errors import KernelError
 from tilery.ir.evaluate import Array
 from tilery.ir.nodes import Buffer, Scope
@@ -120,10 +121,37 @@ def active(block: Block, value: Value, lanes: Lanes, role: str) -> Array:
     return pick(value.array, lanes.mask, lanes.shape)
 
 
+def _declare_on_host(block: Block, buffer: Buffer, address: int, shape: Shape, strides: Shape) -> None:
+    """An address that the caller passed is one of this process's own."""
+    size = buffer.dtype.bytes
+    reaches = [stride * (extent - 1) for stride, extent in zip(strides, shape, strict=True)]
+    before, after = -sum(min(n, 0) for n in reaches), sum(max(n, 0) for n in reaches)
+    raw = (
+        np.zeros(0, np.uint8)
+        if 0 in shape
+        else bytes_at(address - before * size, (before + after + 1) * size)
+    )
+    if raw is None:
+        raise fault(
+            f"{buffer.name}, of shape {shape}, is at {address:#x}, where there is no such memory",
+            "pass the address of a live array that is at least as large",
+        )
+    cell_bytes = block.run.cell_bytes[buffer.data]
+    storage = block.storages[buffer.data] = Storage(raw, before * size // cell_bytes, cell_bytes, None)
+    block.views[buffer] = View(buffer, storage, shape, tuple(n * size // cell_bytes for n in strides))
+
+
 def declare(block: Block, buffer: Buffer, shape: Shape, element_strides: Shape, lanes: Lanes) -> None:
     """A view over a pointer, which may differ between threads."""
     role = f"the data of {buffer.name}"
-    places = resolve(block, active(block, block.values[buffer.data], lanes, role), role, buffer.dtype.bytes)
+    addresses = active(block, block.values[buffer.data], lanes, role)
+    if (
+        buffer.scope is Scope.GLOBAL
+        and (addresses == addresses[0]).all()
+        and not int(addresses[0]) >> _MEMORY_SHIFT
+    ):
+        return _declare_on_host(block, buffer, int(addresses[0]), shape, element_strides)
+    places = resolve(block, addresses, role, buffer.dtype.bytes)
     if places.owner.scope is not buffer.scope:
         raise fault(
             f"{buffer.name} is declared {buffer.scope}, but points into {places.owner.name}",

@@ -79,7 +79,7 @@ def _declare(block: Block, node: nodes.DeclBuffer, lanes: Lanes) -> None:
 
     shape = tuple(max(extent, 0) for extent in sizes(node.buffer.shape))
     strides = row_major_strides(shape) if node.buffer.strides is None else sizes(node.buffer.strides)
-    if node.buffer.data in block.storages:
+    if node.buffer.data in block.storages and node.buffer.data not in block.values:
         access.declare(block, node.buffer, shape, strides)
     else:
         pointers.declare(block, node.buffer, shape, strides, lanes)

@@ -51,6 +51,10 @@ def print_function(func: PrimFunc) -> str:
             assert isinstance(output, Buffer)
             text = call_text("T.empty", printer.sizes(output.shape), dtype=dtype_text(output.dtype))
             printer.line(f"{printer.define(output)} = {text}")
+        if func.pass_configs:
+            printer.line(f"T.annotate_pass_configs({dict(func.pass_configs)!r})")
+        if func.compile_flags:
+            printer.line(f"T.annotate_compile_flags({list(func.compile_flags)!r})")
         printer.statements(func.body)
         if outputs:
             printer.line(f"return {', '.join(printer.names[output] for output in outputs)}")

@@ -61,8 +61,8 @@ _CLEARED_BY_A_BLOCK = 4096
 def pack_nibbles(func: PrimFunc, outputs: Collection[int]) -> PrimFunc:
     """`outputs` are the positions of the tensors that each call allocates.
 
-    Before:  Q: T.Tensor((64,), T.uint4); S = T.alloc_shared((64,), T.uint4); S[i] = Q[i]
-    After:   Q: T.Tensor((32,), T.uint8); S = T.alloc_shared((64,), T.uint8); S[i] = Q[i // 2] >> i % 2 * 4 & 15
+    Before:  S = T.alloc_shared((64,), T.uint4); S[i] = Q[i]
+    After:   S = T.alloc_shared((64,), T.uint8); S[i] = Q[i // 2] >> i % 2 * 4 & 15
     """
     if not any(isinstance(node, Expr | Buffer) and is_nibble(node.dtype) for node in walk(func)):
         return func
@@ -202,8 +202,8 @@ class _Packer(StorageRewriter):
         """Setting the ones and clearing the zeros never disturbs a thread that stores the same value."""
         if not is_per_thread(node.buffer):
             remark(
-                f"{node.buffer.name} is written atomically, half a byte at a time: store runs of its elements "
-                "that start at an even index and have an even length",
+                f"{node.buffer.name} is written atomically, half a byte at a time: "
+                "store runs of its elements that start at an even index and have an even length",
                 node.span,
             )
         buffer, span = self.visit(node.buffer), node.span
