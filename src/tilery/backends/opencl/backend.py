@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING
 from tilery.abi import KernelDefinition
 from tilery.backends import Sources
 from tilery.backends.gpu.host.views import Place
+from tilery.backends.gpu.model import GpuModel
 from tilery.backends.gpu.portable import PortableBackend
 from tilery.drivers import opencl
+from tilery.ir import PrimFunc
 from tilery.passes.runner import Pass
 
 if TYPE_CHECKING:
@@ -37,6 +39,11 @@ class OpenClBackend(PortableBackend):
         hint = "this device lacks cl_khr_fp64: use float32"
         refuse = bound(refuse_dtypes, target="opencl", is_refused="float64".__eq__, hint=hint)
         return [] if self._has_doubles() else [refuse]
+
+    def passes(self, launch: PrimFunc, model: GpuModel) -> list[Pass]:
+        from tilery.backends.opencl.barriers import close_branches
+
+        return [*super().passes(launch, model), close_branches]
 
     def printer(self) -> OpenClPrinter:
         from tilery.backends.opencl.printer import OpenClPrinter

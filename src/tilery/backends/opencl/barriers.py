@@ -1,0 +1,31 @@
+"""Keeps barriers in shapes that every driver compiles rightly."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tilery import dtypes
+from tilery.ir import Call, Evaluate, If, Node, PrimFunc
+from tilery.ir.traversal import rewrite, walk
+from tilery.passes.simplify import escaping_jumps
+
+_BARRIER = Evaluate(Call("sync_threads", (), dtypes.int32))
+
+
+def close_branches(func: PrimFunc) -> PrimFunc:
+    """Follow each branch that holds a barrier with another, which all of its threads reach too.
+
+    PoCL copies the code after such a branch into both arms, and mixes up the threads' values in the copies.
+
+    Before:  if b > 0: (...; T.sync_threads(); ...)
+    After:   if b > 0: (...; T.sync_threads(); ...)
+             T.sync_threads()
+    """
+
+    def rule(node: Node) -> Any:
+        if isinstance(node, If) and not escaping_jumps((node,)):
+            if any(isinstance(each, Call) and each.op == "sync_threads" for each in walk(node)):
+                return node, _BARRIER
+        return node
+
+    return rewrite(func, rule)
