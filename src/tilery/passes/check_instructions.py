@@ -6,9 +6,11 @@ import re
 from typing import Any, NamedTuple
 
 from tilery.errors import CompileError, Span
-from tilery.ir import AddressOf, Call, Copy, CopyMode, Evaluate, Gemm, Launch, Node, PrimFunc
+from tilery.ir import AddressOf, Call, Copy, CopyMode, Evaluate, For, Gemm, If, Launch, Node, PrimFunc, While
 from tilery.ir.ptx import INSTRUCTIONS, Instruction
 from tilery.ir.traversal import children, rewrite, walk
+from tilery.ir.waits import is_grid_barrier
+from tilery.passes.variance import Variance
 
 # What the forms that are not rows themselves become. Only the opcodes and the architectures count.
 _CP_ASYNC = Instruction("", "cp.async", since=80)
@@ -18,6 +20,10 @@ _LOWERED = {
     "async_wait": INSTRUCTIONS["cp_async_wait"],
     "sync_named": INSTRUCTIONS["bar_sync"],
 }
+_OF_TILE_PROGRAMS = (
+    *("mbarrier_", "cluster_", "fence_", "bulk_commit", "bulk_wait"),
+    *("gemm_wait", "arrive_named", "map_shared_rank"),
+)
 _TENSOR_COPY = Instruction("", "cp.async.bulk.tensor", since=90)
 _WGMMA = Instruction("", "wgmma.mma_async", since=90, specific=True)
 
@@ -34,6 +40,9 @@ def check_instructions(func: PrimFunc, kind: str, arch: str | None) -> PrimFunc:
     Before:  T.set_max_nreg(240, 1); B[i] = A[i]
     After:   B[i] = A[i]
     """
+    for launch in walk(func):
+        if isinstance(launch, Launch) and not launch.trusted:
+            _check_grid_barriers(launch)
     if kind == "interpreter":
         return func
 
@@ -49,6 +58,8 @@ def check_instructions(func: PrimFunc, kind: str, arch: str | None) -> PrimFunc:
         node = rewrite(
             node, lambda part: () if isinstance(part, Evaluate) and part.call.op in dropped else part
         )
+        if kind == "cpu" and not node.thread_level and all(map(_runs_as_fibers, walk(node))):
+            return node
         missing: dict[str, _Need] = {}
         for need in _needs(node):
             if lacks(need.row):
@@ -58,6 +69,27 @@ def check_instructions(func: PrimFunc, kind: str, arch: str | None) -> PrimFunc:
         return node
 
     return rewrite(func, check)
+
+
+def _runs_as_fibers(node: Node) -> bool:
+    """The CPU has all that a tile program can name. A script may hold other instructions."""
+    return not isinstance(node, Call) or node.op not in INSTRUCTIONS or node.op.startswith(_OF_TILE_PROGRAMS)
+
+
+def _check_grid_barriers(launch: Launch) -> None:
+    if not any(map(is_grid_barrier, walk(launch))):
+        return
+    variance = Variance(launch)
+    for node in walk(launch):
+        parts = (isinstance(node, If) and variance.varies(node.condition)) or (
+            isinstance(node, For | While) and variance.loop_diverges(node)
+        )
+        if parts and (barrier := next(filter(is_grid_barrier, walk(node)), None)):
+            raise CompileError(
+                "T.sync_grid is under a condition that differs between threads",
+                hint="move it to where every thread of every block reaches it",
+                span=barrier.span,
+            )
 
 
 def _needs(launch: Launch) -> list[_Need]:

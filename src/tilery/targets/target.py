@@ -85,7 +85,7 @@ class Target:
 
     @property
     def num_processors(self) -> int:
-        """How many blocks a persistent kernel should launch: a GPU's multiprocessors, or the CPU's threads."""
+        """How many blocks a persistent kernel should launch: multiprocessors, or the CPU's threads."""
         if self.kind == "cpu":
             return settings.num_threads()
         if device := attached(self.kind):

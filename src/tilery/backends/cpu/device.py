@@ -10,6 +10,7 @@ from tilery.abi import KernelDefinition
 from tilery.backends.cfamily.printer import PREFIX, Code
 from tilery.backends.cfamily.text import Names, comment, identifier, string_literal
 from tilery.backends.cpu import debugging
+from tilery.backends.cpu.fibers import text as fiber_text
 from tilery.backends.cpu.printer import CpuPrinter
 from tilery.backends.cpu.vectors import CACHE_LINE_BYTES
 from tilery.backends.stamps import stamp
@@ -22,6 +23,7 @@ from tilery.ir import (
     Buffer,
     BufferStore,
     Call,
+    Evaluate,
     Expr,
     Launch,
     PointerType,
@@ -72,6 +74,8 @@ def scratch_bytes(definition: KernelDefinition) -> Expr:
 
 def tiles_of(definition: KernelDefinition) -> list[tuple[str, int | None, int | None]]:
     """The name, the offset and the size in bytes of each tile in scratch memory, where they are constant."""
+    if fiber_text.team_of(definition.body):
+        return []  # Its scratch memory moves as a whole.
     offsets = _place_tiles(definition.body)[0]
     buffers = (node.buffer for node in walk(definition.body) if isinstance(node, Allocate))
     return [
@@ -89,6 +93,7 @@ def emit_device(definitions: Sequence[KernelDefinition], cpu: CpuModel) -> str:
     preludes = "".join(f"{text}\n\n" for text in dict.fromkeys(launch.prelude for launch in launches) if text)
     helpers = printer.helper_source().removeprefix("#include <stdint.h>\n\n")
     helpers += debugging.PRINT_SUPPORT * any(map(prints, launches))
+    helpers += fiber_text.SUPPORT * any(fiber_text.team_of(each.body) for each in definitions)
     helpers += debugging.BREAKABLE_SUPPORT * printer.prints_line_directives
     return f"{BLOCK_DECLARATION}\n{preludes}{helpers}{printer.take()}".rstrip() + "\n"
 
@@ -131,6 +136,7 @@ class _DevicePrinter(CpuPrinter):
     def __init__(self, cpu: CpuModel, symbols: tuple[str, ...]) -> None:
         super().__init__(cpu, reserved=("block", *symbols))
         self._offsets: dict[Var, Expr] = {}
+        self._scratch_bytes: Expr = build.index(0)
         self._section_names = Names(symbols)
         self._section_prefix = "tl_"
         self._sections: dict[Section, str] = {}
@@ -145,7 +151,7 @@ class _DevicePrinter(CpuPrinter):
         self.prints_line_directives = definition.options.debug_symbols
         # A profile then says whose section it shows.
         self._section_prefix = f"tl_{symbol(definition)}_" if self.prints_line_directives else "tl_"
-        self._offsets = _place_tiles(func)[0]
+        self._offsets, self._scratch_bytes = _place_tiles(func)
         # Inner ones first, since C wants a function defined before it is called.
         self._define_sections(launch.body)
         self.names.enter()
@@ -268,6 +274,12 @@ class _DevicePrinter(CpuPrinter):
                 ).text
                 kept = f"const {self.type_name(buffer.dtype)} {self.declare(previous)} = " if previous else ""
                 self.line(f"{kept}{update};")
+            case Evaluate(Call("fiber_start" | "fiber_stop")):
+                pass  # They describe the launch to the host.
+            case Evaluate(Call(op, args)) if op.startswith("barrier_"):
+                self.line(f"tl_{op.removesuffix('_each')}({', '.join(map(self.expr, args))});")
+            case Evaluate(Call("move", args)):
+                self.line(f"__builtin_memcpy({', '.join(map(self.expr, args))});")
             case Print():
                 self.line(debugging.print_statement(node, self.expr))
             case Assert(condition, message):
@@ -303,6 +315,9 @@ class _DevicePrinter(CpuPrinter):
         return code
 
     def intrinsic(self, node: Call) -> Code:
+        if node.op == "neighbour":  # The blocks of a cluster have their scratch memories side by side.
+            address, ranks = (self.code(arg).within(PREFIX) for arg in node.args)
+            return Code(f"((char *){address} + {ranks} * {self.expr(self._scratch_bytes)})")
         if node.op != "check_index":
             return super().intrinsic(node)
         assert self._accessed is not None

@@ -11,6 +11,7 @@ from tilery.abi.plan import AllocateOutput, CheckSize, Dispatch, Plan, ReadSize,
 from tilery.backends.cfamily.printer import EQUALITY, PREFIX
 from tilery.backends.cfamily.text import Names, comment, string_literal
 from tilery.backends.cpu.device import scratch_bytes, symbol
+from tilery.backends.cpu.fibers.text import Team, team_of
 from tilery.backends.cpu.legalize import legalize_host
 from tilery.backends.cpu.printer import CpuPrinter
 from tilery.backends.cpu.runtime.library import source
@@ -31,7 +32,8 @@ def emit_host(
         printer.task(definition)
     printer.entry(merged)
     helpers = printer.helper_source().removeprefix("#include <stdint.h>\n\n")
-    return f"{source('entry.h')}\n{source('checks.h')}\n{helpers}{printer.take()}"
+    fibers = f"{source('fibers.h')}\n" * any(team_of(each.body) for each in definitions)
+    return f"{source('entry.h')}\n{source('checks.h')}\n{fibers}{helpers}{printer.take()}"
 
 
 def _dtype(buffer: Buffer) -> str:
@@ -116,7 +118,34 @@ class _HostPrinter(CpuPrinter):
             f"const int64_t {grid}[3] = {self._braced((*step.grid, build.index(1), build.index(1))[:3])};"
         )
         scratch = self.expr(scratch_bytes(definition))
-        self._serve("parallel_for", f"{_PREFIX}{name}_task", f"&{launch}", grid, scratch)
+        for axis, size in enumerate(definition.options.cluster_dim or ()):
+            if size > 1:
+                problem = string_literal(
+                    f"clusters of {size} blocks do not divide the grid along {'xyz'[axis]}"
+                )
+                failure = f"{self._services}->fail({self._services}, TL_STATUS_ASSERTION, 0, 0, {problem})"
+                self._return_if(f"{grid}[{axis}] % {size}", failure)
+        if team := team_of(definition.body):
+            self._run_fibers(team, name, launch, grid, scratch)
+        else:
+            self._serve("parallel_for", f"{_PREFIX}{name}_task", f"&{launch}", grid, scratch)
+
+    def _run_fibers(self, team: Team, name: str, launch: str, grid: str, scratch: str) -> None:
+        places, variable = self.names.take(f"{name}_places"), self.names.take(f"{name}_team")
+        self.line(f"static const tl_place {places}[] = {{")
+        with self.indented():
+            for place in team.places:
+                self.line(f"{place},")
+        self.line("};")
+        sizes = f"{team.fibers}, {team.table_bytes}, {scratch}, {{{', '.join(map(str, team.cluster))}}}"
+        fields = (
+            f"{_PREFIX}{name}_task, &{launch}, {places}, {sizes}, {team.spans_grid:d}, {self._scratch_slots}"
+        )
+        self._scratch_slots += 1
+        self.line(f"tl_team {variable} = {{{fields}}};")
+        self._return_if(
+            f"({self._status} = tl_run_fibers({self._services}, &{variable}, {grid}))", self._status
+        )
 
     # The entry point
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from functools import partial, update_wrapper
 
 from tilery.backends.cpu.debugging import keep_names
+from tilery.backends.cpu.fibers import finish_at_once, needs_fibers, run_as_fibers
 from tilery.backends.cpu.fuse import fuse_loops
 from tilery.backends.cpu.gemm import lower_gemms
 from tilery.backends.cpu.legalize import lower_block_atomics
@@ -34,8 +35,9 @@ def pipeline(launch: PrimFunc, cpu: CpuModel, *, debug_symbols: bool = False) ->
     steps: list[Pass] = [
         simplify,  # Writes out names in indices, which every analysis below reads.
         check_races,
-        clear_unwritten_tiles,
-        split_threads,  # Needs whole tile operations, to tell them from per-thread code.
+        finish_at_once,
+        # These need whole tile operations, to tell them from per-thread code.
+        *([run_as_fibers] if needs_fibers(launch) else [clear_unwritten_tiles, split_threads]),
         for_cpu(lower_gemms),  # Turns copies into packing, so it precedes their lowering.
         lower_tile_ops,
         lower_block_atomics,

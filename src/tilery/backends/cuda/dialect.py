@@ -112,6 +112,12 @@ def cuda_dialect(capability: int) -> Dialect:
         thread_indices=cuda_like.THREAD_INDICES,
         calls={
             "sync_threads": "__syncthreads()",
+            "sync_grid": "__threadfence()",
+            "block_count": "__syncthreads_count({})",
+            "warp_index": "__shfl_sync({}, {}, {}, {})",
+            **{f"warp_{way}": f"__shfl_{way}_sync({{}}, {{}}, {{}}, {{}})" for way in ("xor", "up", "down")},
+            "warp_ballot": "__ballot_sync({}, {})",
+            "warp_match": "__match_any_sync({}, {})",
             "shfl_xor": "__shfl_xor_sync(0xffffffff, {}, {})",
             "shfl_up": "__shfl_up_sync(0xffffffff, {}, {})",
             "shfl_down": "__shfl_down_sync(0xffffffff, {}, {})",

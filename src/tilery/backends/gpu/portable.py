@@ -37,10 +37,12 @@ class PortableBackend(GpuBackend):
     def passes(self, launch: PrimFunc, model: GpuModel) -> list[Pass]:
         from tilery.backends.gpu.legalize import legalize_scalars, refuse_vector_types, wrap_data_arithmetic
         from tilery.backends.gpu.pipeline import bound, pipeline
+        from tilery.backends.gpu.refusals import refuse_grid_waits
         from tilery.backends.gpu.reports import record_reports
 
         return [
             bound(refuse_vector_types, model=model),
+            bound(refuse_grid_waits, target=model.name),
             *self.refusals(),
             *pipeline(launch, model, self.options.pass_configs, ordered_passes=[wrap_data_arithmetic]),
             record_reports,

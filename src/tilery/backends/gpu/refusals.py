@@ -8,6 +8,7 @@ from tilery.dtypes import DType
 from tilery.errors import CompileError, Span
 from tilery.ir import Buffer, Expr, PrimFunc
 from tilery.ir.traversal import walk
+from tilery.ir.waits import is_grid_barrier, waits_for_blocks
 
 # Ends the message of the assertion that precedes each tensor at a raw address.
 ADDRESS_CHECK = "must be at an address that is a multiple of 16"
@@ -19,6 +20,15 @@ class RefusalError(CompileError):
     def __init__(self, feature: str, target: str, *, hint: str, span: Span | None = None) -> None:
         super().__init__(f"the {target} target does not support {feature}", hint=hint, span=span)
         self.feature = feature
+
+
+def refuse_grid_waits(func: PrimFunc, target: str) -> PrimFunc:
+    """Only CUDA promises that a block which another waits for will run."""
+    if (wait := waits_for_blocks(func)) is not None:
+        feature = "T.sync_grid" if is_grid_barrier(wait) else "loops that poll global memory"
+        hint = "its blocks may run one after another: split the work into several T.Kernel blocks"
+        raise RefusalError(feature, target, hint=hint, span=wait.span)
+    return func
 
 
 def refuse_dtypes(func: PrimFunc, target: str, is_refused: Callable[[DType], bool], hint: str) -> PrimFunc:

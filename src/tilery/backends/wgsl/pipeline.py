@@ -10,7 +10,7 @@ from tilery.backends.gpu import pipeline as shared
 from tilery.backends.gpu.groups import launch_of
 from tilery.backends.gpu.legalize import legalize_scalars, refuse_vector_types
 from tilery.backends.gpu.model import GpuModel
-from tilery.backends.gpu.refusals import RefusalError, refuse_dtypes
+from tilery.backends.gpu.refusals import RefusalError, refuse_dtypes, refuse_grid_waits
 from tilery.backends.gpu.reports import record_reports
 from tilery.backends.wgsl.arithmetic import expand_remainders, hide_from_fast_math, legalize_operators
 from tilery.backends.wgsl.barriers import fence_global_memory, prove_uniformity
@@ -32,6 +32,7 @@ def pipeline(launch: PrimFunc, model: GpuModel, pass_configs: Mapping[str, Any])
     return [
         shared.bound(refuse_vector_types, model=model),
         shared.bound(refuse_dtypes, target=model.name, is_refused=_is_missing, hint=_DTYPES_HINT),
+        shared.bound(refuse_grid_waits, target=model.name),
         *shared.pipeline(launch, model, pass_configs),
         fence_global_memory,  # Before the buffer of reports, which needs no order.
         record_reports,

@@ -28,6 +28,7 @@ typedef struct tl_block {
 #endif
 
 enum { TL_STATUS_OK, TL_STATUS_OUT_OF_BOUNDS, TL_STATUS_ASSERTION, TL_STATUS_NO_MEMORY, TL_STATUS_BAD_ARGUMENT };
+enum { TL_STATUS_DEADLOCK = 6 };
 enum { TL_DEVICE_CPU = 1 };
 
 typedef void tl_block_task(const void *arguments, const tl_block *block);

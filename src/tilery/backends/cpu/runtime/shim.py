@@ -24,7 +24,7 @@ from tilery.ir import Buffer
 ENTRY_SYMBOL = "tl_entry"
 
 # By status, as in entry.h.
-_FAULT_KINDS = {1: "out_of_bounds", 2: "assertion", 3: "out_of_memory"}
+_FAULT_KINDS = {1: "out_of_bounds", 2: "assertion", 3: "out_of_memory", 6: "deadlock"}
 _NUMBER_TYPES = (int, np.integer, float, np.float32, np.float16)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from tilery.arith import Analyzer, is_owned_by
 from tilery.ir import Allocate, Atomic, Body, BufferStore, For, Stmt, Var, While
@@ -13,9 +13,11 @@ from tilery.passes.scoped import throughout
 from tilery.passes.variance import Variance
 
 
-def threads_interfere(body: Body, threads: Sequence[Var], variance: Variance, known: Analyzer) -> bool:
+def threads_interfere(
+    body: Body, threads: Sequence[Var], variance: Variance, known: Analyzer, private: Iterable[Var] = ()
+) -> bool:
     nodes = list(walk(body))
-    own = variance.varying | {node.buffer.data for node in nodes if isinstance(node, Allocate)}
+    own = variance.varying.union(private) | {node.buffer.data for node in nodes if isinstance(node, Allocate)}
     by_memory: defaultdict[Var, list[Access]] = defaultdict(list)
     for access in accesses(body):
         if access.buffer.data not in own:

@@ -38,7 +38,7 @@ from tilery.ir import (
     While,
     build,
 )
-from tilery.ir.effects import accesses, commute, memory_read, own_accesses, prints
+from tilery.ir.effects import accesses, commute, memory_read, own_accesses
 from tilery.ir.traversal import fresh_copy, map_children, rewrite, walk
 from tilery.passes.jumps import jumps_to_flags
 from tilery.passes.remarks import remark
@@ -172,11 +172,11 @@ class _Splitter:
 
     def _is_uniform(self, node: Stmt) -> bool:
         """Whether running `node` once stands for all threads. An atomic shows how often it ran."""
-        return not self._variance.varies(node) and not _has_own_atomic(node)
+        return not self._variance.varies(node) and not counts_threads(node)
 
     def _fits_thread_loop(self, node: Stmt) -> bool:
         if escaping_jumps(node) or any(
-            isinstance(inner, Parallel | TileOp | Print)
+            isinstance(inner, Parallel | TileOp | Print | Evaluate)
             or (isinstance(inner, Allocate) and not is_per_thread(inner.buffer))
             for inner in walk(node)
         ):
@@ -221,17 +221,17 @@ class _Splitter:
                 flush()
             if isinstance(node, Allocate | DeclBuffer):
                 done.append(node)
-            elif isinstance(node, Print):  # Alone, so that lines come in the order of lockstep.
+            elif isinstance(node, Print | Evaluate):  # Alone, so that lines come in the order of lockstep.
                 flush()
                 done.append(node if self._is_uniform(node) else self._for_threads((node,), mask))
             elif self._is_uniform(node):
-                if escaping_jumps(node) or prints(node) or not commute(node, tuple(run)):
+                if escaping_jumps(node) or _has_effects(node) or not commute(node, tuple(run)):
                     flush()
                 done.append(node)
             elif self._fits_thread_loop(node):
                 # A loop with an atomic is not vectorised, so it is kept short.
                 if run and (
-                    _has_own_atomic(node) != _has_own_atomic(run[-1]) or self._interferes((*run, node))
+                    counts_threads(node) != counts_threads(run[-1]) or self._interferes((*run, node))
                 ):
                     flush()
                 run.append(node)
@@ -353,8 +353,14 @@ class _Splitter:
         return tuple(binds)
 
 
-def _has_own_atomic(node: Stmt) -> bool:
-    """Whether there is an atomic that each thread runs, as opposed to each iteration of a `Parallel`."""
+def _has_effects(node: Stmt) -> bool:
+    return any(isinstance(inner, Print | Evaluate) for inner in walk(node))
+
+
+def counts_threads(node: Stmt) -> bool:
+    """Whether there is an atomic or an arrival that each thread runs, unlike the iterations of a `Parallel`."""
     if isinstance(node, If):
-        return any(map(_has_own_atomic, node.then_body + node.else_body))
-    return any(map(_has_own_atomic, node.body)) if isinstance(node, For | While) else isinstance(node, Atomic)
+        return any(map(counts_threads, node.then_body + node.else_body))
+    if isinstance(node, For | While):
+        return any(map(counts_threads, node.body))
+    return isinstance(node, Atomic) or (isinstance(node, Evaluate) and node.call.op.endswith("_each"))
