@@ -44,7 +44,9 @@ class OpenClDriver(Driver):
     def kernels(
         self, source: str, entries: Sequence[Entry], flags: Sequence[str], edited_file: str | None
     ) -> dict[str, Any]:
-        program = cl.Program(self._context, source)
+        # Unrolling keeps a GPU's arrays in registers. PoCL only takes three times as long to compile it.
+        is_cpu = self._device.type == cl.device_type.CPU
+        program = cl.Program(self._context, source.replace("#pragma unroll\n", "\n") if is_cpu else source)
         try:
             interruptibly(lambda: program.build([*self._options, *flags], cache_dir=False))  # type: ignore[arg-type]
         except cl.Error as error:
