@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import reduce
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -90,7 +91,7 @@ def fibers_of(launch: Launch) -> list[Group]:
         if waits_within or (some == every).all():
             is_first[1:] |= some[1:] != some[:-1]
     edges = [*starts[is_first].tolist(), count]
-    return [Group(first, stop - first) for first, stop in zip(edges, edges[1:], strict=False)]
+    return [Group(first, stop - first) for first, stop in pairwise(edges)]
 
 
 def as_seen_by(threads: Array, body: Body, launch: Launch) -> Body:
@@ -265,7 +266,7 @@ class Gatherer:
         chosen = np.flatnonzero(threads)
         if chosen[-1] - chosen[0] + 1 != len(chosen):
             raise CompileError(
-                "on the CPU, a T.Parallel loop with per-thread state cannot span roles that are not neighbours",
+                "on the CPU, a T.Parallel loop with per-thread state cannot span roles that are apart",
                 hint="put it inside one role",
                 span=loop.span,
             )

@@ -358,7 +358,7 @@ def _has_effects(node: Stmt) -> bool:
 
 
 def counts_threads(node: Stmt) -> bool:
-    """Whether there is an atomic or an arrival that each thread runs, unlike the iterations of a `Parallel`."""
+    """Whether there is an atomic or an arrival that each thread runs, outside any `Parallel`."""
     if isinstance(node, If):
         return any(map(counts_threads, node.then_body + node.else_body))
     if isinstance(node, For | While):
