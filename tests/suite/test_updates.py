@@ -1,0 +1,140 @@
+"""The other atomics, reducers, and the small operations that are written out as loops."""
+
+import numpy as np
+
+import tilery
+import tilery.language as T
+from support.arrays import assert_same, small
+
+
+def test_the_other_atomics(rng):
+    @tilery.jit
+    def update(
+        X: T.Tensor((5, 8), T.float32),
+        Sums: T.Tensor((2, 8), T.float32),
+        Words: T.Tensor(4, T.int32),
+        Halves: T.Tensor(6, T.float16),
+        Seen: T.Tensor(5, T.float16),
+    ):
+        with T.Kernel(5, threads=32) as b:
+            for i in T.Parallel(2):
+                T.atomic_addx4(Sums[0, i * 4], X[b, i * 4])
+            for i in T.Parallel(4):
+                T.atomic_addx2(Sums[1, i * 2], X[b, i * 2])
+            if T.get_thread_binding() == b:
+                T.atomic_or(Words[0], 1 << b, memory_order="release")
+                T.atomic_store(Words[1], 7, memory_order="relaxed")
+                T.atomic_add(Words[2], T.atomic_load(Words[3], memory_order="acquire"))
+                T.atomic_store(Halves[b], T.atomic_load(Halves[b]) + 0.5)
+                Seen[b] = T.atomic_load(Halves[b + 5])
+
+    x, sums, words = small(rng, (5, 8)), np.zeros((2, 8), np.float32), np.int32([64, 1, 0, 3])
+    halves, seen = np.arange(6, dtype=np.float16), np.ones(5, np.float16)
+    update(x, sums, words, halves, seen)
+    assert_same(sums, x.sum(0) * np.ones((2, 1), np.float32))
+    assert words.tolist() == [95, 7, 15, 3]
+    assert halves.tolist() == [0.5, 1.5, 2.5, 3.5, 4.5, 5]
+    assert seen.tolist() == [5, 0, 0, 0, 0]
+
+
+def test_reducers_in_both_styles(rng):
+    @tilery.jit
+    def reduce(X: T.Tensor((3, 6, 20), T.int32), Y: T.Tensor((6, 20), T.int32)):
+        with T.Kernel(1, threads=128):
+            ones = T.alloc_reducer(1, T.int32, replication="all")
+            rows = T.alloc_reducer(6, T.int32, replication="all")
+            tops = T.alloc_reducer(20, T.int32, op="max", replication="none")
+            T.clear(ones)
+            T.clear(rows)
+            T.fill(tops, -99)
+            for _ in T.Parallel(8):
+                ones[0] += 1
+            for k in T.serial(3):
+                for i, j in T.Parallel(6, 20):
+                    rows[i] += X[k, i, j]
+                    if i != 2:
+                        tops[j] = T.max(tops[j], X[k, i, j])
+            for each in (ones, rows, tops):
+                T.finalize_reducer(each)
+            Y[0, 0] = ones[0]
+            T.copy(rows, Y[1, :6])
+            T.copy(tops, Y[2, :])
+
+            total, counts = T.alloc_reducer(1, T.int32), T.alloc_reducer(9, T.int32)
+            parity = T.alloc_reducer(6, T.int32, op="bitxor")
+            T.reducer_init(total, 1000)
+            T.reducer_init(counts)
+            T.reducer_init(parity)
+            for k, i, j in T.Parallel(3, 6, 20):
+                T.reducer_update(total[0], X[k, i, j])
+                T.reducer_update(counts[X[k, i, j] + 4], 1)
+                T.reducer_update(parity[i], X[k, i, j])
+            T.finalize_reducer(total, Y[3, :1])
+            T.finalize_reducer(counts, Y[4, :9])
+            T.finalize_reducer(parity, Y[5, :6])
+
+    x, y = small(rng, (3, 6, 20), "int32"), np.zeros((6, 20), np.int32)
+    reduce(x, y)
+    expected = [
+        [8],
+        x.sum((0, 2)),
+        np.delete(x, 2, 1).max((0, 1)),
+        [1000 + x.sum()],
+        np.bincount(x.ravel() + 4, minlength=9),
+        np.bitwise_xor.reduce(x, (0, 2)),
+    ]
+    assert_same(y, np.int32([np.pad(row, (0, 20 - len(row))) for row in expected]))
+
+
+def test_dp4a_transpose_any_of_and_all_of(rng):
+    @tilery.jit
+    def mixed(A: T.Tensor((12, 8), T.int8), B: T.Tensor((2, 8, 12), T.int8), Y: T.Tensor((3, 12), T.int32)):
+        with T.Kernel(1, threads=12):
+            S, F = T.alloc_shared((12, 8), T.int8), T.alloc_shared((8, 12), T.int8)
+            T.copy(A, S)
+            T.transpose(S, F)
+            T.copy(F, B[0, :, :])
+            T.transpose(F[:, 2:10], F[:, 2:10])
+            T.copy(F, B[1, :, :])
+            t = T.get_thread_binding()
+            T.dp4a(A[t, 0], S[11 - t, 4], Y[0, t])
+            Y[1, t] = T.any_of(A[t, 2:5]) + 2 * T.any_of(S)
+            Y[2, t] = T.all_of(S[t, :]) + 2 * T.all_of(S)
+
+    a, b, y = (
+        rng.integers(-128, 128, (12, 8), np.int8),
+        np.zeros((2, 8, 12), np.int8),
+        np.ones((3, 12), np.int32),
+    )
+    a[3, 2:5] = a[7, 7] = 0
+    mixed(a, b, y)
+    assert_same(b, np.array([a.T, np.hstack([a.T[:, :2], a[2:10], a.T[:, 10:]])]))
+    dots = (a[:, :4].astype(np.int32) * a[::-1, 4:]).sum(1)
+    assert_same(y, np.int32([dots + 1, a[:, 2:5].any(1) + 2, a.all(1)]))
+
+
+def test_persistent_workers_visit_each_tile_once():
+    from tilery.carver.arch.driver import get_num_sms
+
+    workers = get_num_sms()
+
+    @tilery.jit
+    def visit(Order: T.Tensor((2, 3, 5), T.int32), Visits: T.Tensor((3, 5), T.int32)):
+        with T.Kernel(workers, threads=1) as b:
+            tiles = T.PersistentTileScheduler(3, 5, swizzle_size=2)
+            tiles.init(b)
+            while tiles.valid():
+                Order[0, tiles.m_idx, tiles.n_idx] = tiles.current_iter * workers + b
+                tiles.next_tile()
+            pairs = T.PersistentTileScheduler(5, 5, column_major=False, cluster_size=2, stateful=False)
+            for tile in T.serial(b, 15, workers):
+                m, n = pairs.coord(tile)
+                Order[1, m, n] = tile
+            for m, n in T.Persistent([3, 5], workers, b):
+                T.atomic_add(Visits[m, n], 1)
+
+    order, visits = np.full((2, 3, 5), -1, np.int32), np.zeros((3, 5), np.int32)
+    visit(order, visits)
+    assert order[0].tolist() == [[0, 1, 6, 7, 12], [2, 3, 8, 9, 13], [4, 5, 10, 11, 14]]
+    assert order[1].ravel().tolist() == list(range(15))
+    assert (visits == 1).all()
