@@ -41,6 +41,7 @@ def pytest_addoption(parser):
     )
     group.addoption("--share", type=float, default=1.0, help="run only this fraction of the tests")
     group.addoption("--cached", action="store_true", help="run each kernel as loaded from the disk cache")
+    group.addoption("--sanitize", choices=["address", "thread"], help="run CPU kernels under a sanitiser")
     group.addoption("--share-seed", default="0", help="picks which tests --share runs")
 
 
@@ -117,6 +118,17 @@ def _through_the_cache(request, monkeypatch):
     if request.config.getoption("cached"):
         for user in ("tilery.compiler.editing", "tilery.kernel.kernel"):
             monkeypatch.setattr(f"{user}.compile_cached", compile_twice)
+
+
+@pytest.fixture(autouse=True)
+def _under_a_sanitizer(request):
+    if what := request.config.getoption("sanitize"):
+        from support.sanitizers import sanitizing
+
+        with sanitizing(what):
+            yield
+    else:
+        yield
 
 
 @pytest.fixture

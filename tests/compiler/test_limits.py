@@ -130,7 +130,8 @@ _LONG_WORK = {
         import threading
         from tilery import ptxsim
         threading.Timer(0.3, print, ["busy"], {"flush": True}).start()
-        ptxsim.run(".version 8.0 .target sm_80 .entry k() { .reg .b32 %r; mov.b32 %r, 0; ret; }", "k", 2**30, 32, [])
+        ptx = ".version 8.0 .target sm_80 .entry k() { .reg .b32 %r; mov.b32 %r, 0; ret; }"
+        ptxsim.run(ptx, "k", 2**30, 32, [])
     """,
 }
 

@@ -52,7 +52,7 @@ def emulating():
 
     def load(backend, artifact):
         is_foreign = artifact.cpu.arch == "aarch64" and not artifact.cpu.runs_here
-        return _Emulated(artifact) if is_foreign else native_load(backend, artifact)
+        return Emulated(artifact) if is_foreign else native_load(backend, artifact)
 
     with mock.patch.object(CpuBackend, "load", load):
         yield
@@ -74,8 +74,10 @@ def _support_directory():
     return directory
 
 
-class _Emulated:
+class Emulated:
     """An `Executable` that copies the arguments to another process and back."""
+
+    command = ("qemu-aarch64", "./kernel")
 
     def __init__(self, artifact):
         self._artifact = artifact
@@ -88,6 +90,9 @@ class _Emulated:
         arguments = [*kernel_flags(compiler, artifact.cpu), "-static", "-pthread", "unit.c", support, "-lm"]
         return compiler.build(kernel_files(Sources(artifact.kernel_source, artifact.host_source)), arguments)
 
+    def thread_count(self):
+        return settings.num_threads()
+
     def direct_call(self, foreign):
         return None
 
@@ -96,11 +101,11 @@ class _Emulated:
             directory = Path(name)
             (directory / "kernel").write_bytes(self._program)
             (directory / "kernel").chmod(0o700)
-            numbers = [settings.num_threads(), len(inputs)]
+            numbers = [self.thread_count(), len(inputs)]
             for slot, array in enumerate(inputs):
                 numbers += self._send(directory / f"input{slot}", self._plan.inputs[slot], array)
             done = subprocess.run(
-                ["qemu-aarch64", "./kernel"],
+                self.command,
                 input=" ".join(map(str, numbers)).encode(),
                 cwd=directory,
                 capture_output=True,
