@@ -1,21 +1,32 @@
 """The usual call on a GPU: PyTorch tensors that are laid out as those of an earlier call were.
 
-That call was checked, and its allocations and launches were recorded. Only the addresses can differ now.
+That call was checked, and its allocations and launches were recorded. Only the addresses can differ now,
+and the scalars that the host merely passes on.
 """
 
 from __future__ import annotations
 
 import sys
 from collections.abc import Hashable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from tilery.abi.plan import Dispatch
 from tilery.arrays import dense, pytorch
+from tilery.arrays.dlpack import Unusable
+from tilery.arrays.scalars import to_scalar
 from tilery.backends.gpu.host import views
 from tilery.backends.gpu.host.driver import Call, TensorMapArgument, activity
 from tilery.backends.gpu.host.executable import GpuExecutable, Trace
 from tilery.backends.gpu.host.views import DeviceView, Place
+from tilery.dtypes import DType, float32, int32
+from tilery.ir import Node, Var
+from tilery.ir.traversal import free_vars, rewrite, walk
 
 _MAX_RECORDINGS = 256
+_NUMBERS = (int, float, bool)
 
 
 class _Recording(NamedTuple):
@@ -24,9 +35,7 @@ class _Recording(NamedTuple):
     place: Place
     module: Any
     device: Any  # PyTorch's
-    disjoint: list[
-        tuple[int, int, int, int]
-    ]  # pairs of slots that must not overlap, and their sizes in bytes
+    disjoint: list[tuple[int, int, int, int]]  # two slots that must not overlap, each with its bytes
     allocations: list[tuple[Any, Any, Any]]  # shape, strides and dtype
     launches: list[tuple[Call, list[tuple[int, int]]]]  # with the slot of each argument that is an address
     outputs: list[int]
@@ -37,6 +46,7 @@ class Replayer:
         self._executable = executable
         self._recordings: dict[Hashable, _Recording] = {}
         self._tensor_types: tuple[type, ...] = ()
+        self._passed_on, self._scalar_places = _scalars_passed_on(executable)
         self._misalignment = executable.program.alignment - 1
 
     def __call__(self, *args: Any) -> Any:
@@ -46,7 +56,8 @@ class Replayer:
         try:
             key, addresses = self._describe(args)
             place, module, device, disjoint, allocations, launches, outputs = self._recordings[key]
-        except (KeyError, RuntimeError):
+            scalars = {at: _scalar(args[at], dtype) for at, dtype in self._passed_on.items()}
+        except (KeyError, RuntimeError, Unusable):
             return NotImplemented
         for address in addresses:
             if not address or address & self._misalignment:
@@ -65,6 +76,8 @@ class Replayer:
                     given, address = recorded[position], addresses[slot]
                     is_map = type(given) is TensorMapArgument
                     arguments[position] = given.at(address) if is_map else address
+                for position, at in self._scalar_places[entry.symbol]:
+                    arguments[position] = scalars[at]
                 module.launch(driver, Call(entry, grid, arguments))
         return (
             made[outputs[0] - first]
@@ -76,9 +89,11 @@ class Replayer:
         """Raises `KeyError` for an argument that only the careful path takes."""
         key: list[Hashable] = []
         addresses = []
-        for arg in args:
+        for at, arg in enumerate(args):
             kind = type(arg)
-            if kind in self._tensor_types:
+            if at in self._passed_on and kind in _NUMBERS:
+                key.append(None)
+            elif kind in self._tensor_types:
                 key.append((arg.shape, arg.stride(), arg.dtype, arg.device, arg.is_neg()))
                 key.append(arg.requires_grad and pytorch.loses_gradient(arg))
                 addresses.append(arg.data_ptr())
@@ -134,6 +149,39 @@ class Replayer:
             ],
             [slots[id(view)] for view in trace.outputs],
         )
+
+
+def _scalars_passed_on(
+    executable: GpuExecutable,
+) -> tuple[dict[int, DType], dict[str, list[tuple[int, int]]]]:
+    """The dtypes of the inputs that only launches use; and for each entry, which parameter takes which."""
+
+    def without_scalars(node: Node) -> Node:
+        if not isinstance(node, Dispatch):
+            return node
+        return replace(node, arguments=tuple(each for each in node.arguments if not isinstance(each, Var)))
+
+    plan, entries = executable.plan, executable.program.entries
+    used = free_vars((*plan.checks, *rewrite(plan.body, without_scalars)))
+    inputs = (plan.params[position] for position in plan.inputs)
+    slots = {param: at for at, param in enumerate(inputs) if isinstance(param, Var) and param not in used}
+    places = {
+        entries[step.launch].symbol: [
+            (at, slots[each]) for at, each in enumerate(step.arguments) if each in slots
+        ]
+        for step in walk(plan.body)
+        if isinstance(step, Dispatch)
+    }
+    return {at: param.dtype for param, at in slots.items()}, places
+
+
+def _scalar(value: Any, dtype: DType) -> Any:
+    """Raises `Unusable`."""
+    if type(value) is float and dtype is float32 and abs(value) <= 3e38:
+        return np.float32(value)
+    if type(value) is int and dtype is int32 and abs(value) < 2**31:
+        return np.int32(value)
+    return to_scalar(value, dtype)[()]
 
 
 def _without_arrays(call: Call) -> Call:

@@ -105,6 +105,24 @@ def test_a_repeated_call_skips_the_checks_but_not_what_addresses_decide(gpu, ten
     assert_same(y.numpy()[:128], floats(128) * 2)
 
 
+def test_a_repeated_call_takes_new_scalars_unless_the_host_uses_them(gpu, tensor, monkeypatch):
+    @T.prim_func
+    def fill(Y: T.Tensor((8,), T.float32), count: T.int32, a: T.float32, b: T.int8, c: T.int32):
+        with T.Kernel(count, threads=1) as i:
+            Y[i] = a + b + c
+
+    kernel, y = tilery.compile(fill, target="cuda"), tensor(floats(8))
+    kernel(y, 2, 0.5, 1, 0)
+    with monkeypatch.context() as patch:
+        patch.setattr(kernel._checker, "check", pytest.fail)
+        kernel(y, 2, 0.25, -7, 100)
+    assert y.tolist()[:3] == [93.25, 93.25, 2]
+    kernel(y, 3, 1.0, 0, 0)
+    assert y.tolist()[:4] == [1, 1, 1, 3]
+    with pytest.raises(tilery.ArgumentError, match="b must be from"):
+        kernel(y, 3, 1.0, 128, 0)
+
+
 def test_scratch_tensors_come_from_the_library_so_that_a_graph_can_capture_them(gpu, tensor):
     @T.prim_func
     def twice(X: T.Tensor((8,), T.float32), Y: T.Tensor((8,), T.float32)):

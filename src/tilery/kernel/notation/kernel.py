@@ -185,10 +185,6 @@ class NotationKernel(Kernel):
             return signature
         return replace(signature, short_extents=short_extents(extents))
 
-    @property
-    def _is_fixed(self) -> bool:
-        return self.is_edited or self.artifact.is_exported
-
     def _for(self, signature: Signature) -> NotationKernel:
         if signature == self.signature:
             return self

@@ -35,9 +35,8 @@ class Trace:
     """What a call did. It is repeatable if the layouts and scalars that it was given decided all of it."""
 
     allocations: list[DeviceView] = field(default_factory=list)
-    launches: list[tuple[Call, dict[int, DeviceView]]] = field(
-        default_factory=list
-    )  # with its arrays by position
+    # Each call, with its arrays by position.
+    launches: list[tuple[Call, dict[int, DeviceView]]] = field(default_factory=list)
     outputs: list[Any] = field(default_factory=list)
     is_repeatable: bool = True
 
