@@ -1,8 +1,10 @@
+import numpy as np
 import pytest
 
 import tilery
 import tilery.language as T
 from support.gpu_lowering import lowered
+from support.toolchains import require_module
 from tilery.backends.gpu.shared_memory import shared_bytes
 
 
@@ -41,7 +43,35 @@ def test_tiles_of_two_dtypes_share_memory_only_through_pointers(casts_pointers, 
 
 def test_too_much_shared_memory_lists_the_tiles():
     with pytest.raises(tilery.CompileError, match=r"needs 6144 bytes.*is 5000") as caught:
-        lowered(two_tiles("float16", trips=2), max_shared_bytes=5000)
+        lowered(two_tiles("float16", trips=2), max_shared_bytes=5000, casts_pointers=False)
     assert "first: 1024 float32, 4096 bytes" in str(caught.value)
     assert "second: 1024 float16, 2048 bytes" in str(caught.value)
     assert caught.value.span.file == __file__
+
+
+@pytest.mark.parametrize("is_carried", [False, True])
+def test_where_memory_is_short_tiles_that_a_loop_does_not_carry_share_it(is_carried):
+    require_module("cuda")
+
+    @T.prim_func
+    def main(A: T.Tensor((3, 1024), T.float32), B: T.Tensor(1024, T.float32)):
+        with T.Kernel(1):
+            first, second, third = (T.alloc_shared(1024, T.float32) for _ in range(3))
+            T.clear(B)
+            for k in T.serial(3):
+                if not is_carried or k == 0:
+                    T.copy(A[k, :], first)
+                for i in T.Parallel(1024):
+                    second[i] = first[1023 - i] * 2
+                for i in T.Parallel(1024):
+                    third[i] = second[(i + 200) % 1024]
+                for i in T.Parallel(1024):
+                    B[i] += third[1023 - i]
+
+    target = {"kind": "cuda-sim", "max_shared_memory_per_block": 8192}
+    if is_carried:
+        with pytest.raises(tilery.CompileError, match="needs 12288 bytes"):
+            tilery.compile(main, out_idx=[1], target=target)
+    else:
+        a = np.arange(3072, dtype=np.float32).reshape(3, 1024)
+        assert (tilery.compile(main, out_idx=[1], target=target)(a) == np.roll(2 * a.sum(0), 200)).all()

@@ -12,6 +12,7 @@ from tilery.backends.gpu.groups import launch_of, whole_block
 from tilery.backends.gpu.model import GpuModel
 from tilery.backends.gpu.narrow_indices import narrow_indices
 from tilery.backends.gpu.shared_memory import place_shared_memory
+from tilery.backends.gpu.shorten_lives import shorten_lives
 from tilery.backends.gpu.tiles import lower_tiles
 from tilery.backends.gpu.tiles.unit import MatrixUnit
 from tilery.errors import CompileError
@@ -42,6 +43,7 @@ def pipeline(
         check_races,
         limit_unrolling,
         *tile_passes,
+        bound(shorten_lives, model=model),
         bound(lower_tiles, model=model, matrix_unit=matrix_unit),
         *guards,
         *thread_passes,
