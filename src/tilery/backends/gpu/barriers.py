@@ -40,7 +40,7 @@ from tilery.ir import (
 from tilery.ir.traversal import map_children, walk
 from tilery.passes.simplify import escaping_jumps, is_index_arithmetic
 
-_NAMED_BARRIERS = range(15, 0, -1)  # Users count theirs from the other end.
+_NAMED_BARRIERS = range(1, 16)
 
 
 def insert_barriers(func: PrimFunc, model: GpuModel, *, orders_memory: bool = True) -> PrimFunc:
@@ -92,6 +92,8 @@ class _Inserter:
             if type(node) is Call and node.op in ("sync_named", "arrive_named")
         }
         self._free_names = [name for name in _NAMED_BARRIERS if name not in taken]
+        # A block reserves all ids up to its highest. But ids that users compute count from the low end too.
+        self._free_names.sort(reverse=None in taken)
         self._barriers = {groups.whole_block(launch): Call("sync_threads", (), dtypes.int32)}
         self.vote_cells: dict[Group, Buffer] = {}
 

@@ -159,3 +159,17 @@ def test_a_tile_that_cp_async_fills_by_address_can_feed_wgmma():
     a = (np.arange(4096).reshape(64, 64) % 7).astype(np.float32)
     assert (kernel(a.astype(np.float16)) == a[::-1] @ a[::-1]).all()
     assert not kernel.remarks and "wgmma" in kernel.get_ptx()
+
+
+def test_a_plain_copy_to_another_block_moves_16_bytes_at_a_time():
+    @T.prim_func
+    def main(A: T.Tensor((2, 16, 32), T.float32), B: T.Tensor((2, 16, 32), T.float32)):
+        with T.ClusterKernel(2, cluster_dims=2, threads=64) as block:
+            mine, theirs = T.alloc_shared((16, 32), T.float32), T.alloc_shared((16, 32), T.float32)
+            T.copy(A[block, 0, 0], mine)
+            T.copy_cluster(mine, theirs, dst_block=1 - block)
+            T.cluster_sync()
+            T.copy(theirs, B[block, 0, 0])
+
+    kernel, a = tilery.compile(main, out_idx=[1]), np.arange(1024, dtype=np.float32).reshape(2, 16, 32)
+    assert (kernel(a) == a[::-1]).all() and not kernel.last_report.bank_conflicts

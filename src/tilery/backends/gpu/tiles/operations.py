@@ -20,12 +20,14 @@ from tilery.backends.gpu.tiles.unit import GemmPlan, MatrixUnit
 from tilery.backends.gpu.tiles.work import Fold, Loop, Product, Team
 from tilery.dtypes import DType
 from tilery.ir import (
+    AddressOf,
     Allocate,
     Bind,
     Body,
     Buffer,
     BufferLoad,
     BufferStore,
+    Call,
     Copy,
     DeclBuffer,
     Expr,
@@ -73,6 +75,10 @@ class Operations:
         match node:
             case Allocate(buffer):
                 self._agenda.declare(buffer)
+            case Bind(data, Call("reinterpret", (Call("map_shared_rank", (AddressOf(tile, at), _)),))):
+                aligned = self._agenda.fragments.memory.aligned
+                if tile.data in aligned and at == build.whole(tile).starts:
+                    aligned.add(data)
             case DeclBuffer(buffer) if buffer.scope is Scope.FRAGMENT:
                 return ()
             case Parallel():
