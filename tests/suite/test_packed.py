@@ -75,6 +75,19 @@ def test_neighbouring_threads_store_neighbouring_halves_of_odd_rows(rng):
     assert_same(kept, pack(np.r_[11, 10, 11, 0:8, 10, 11, 10, 11, 10]))
 
 
+def test_a_run_of_any_length_is_updated_in_place(rng):
+    @tilery.jit
+    def bump(X: T.Tensor((2, 8), T.uint4), n: T.int32):
+        with T.Kernel(1, threads=32):
+            for i, j in T.Parallel(2, n):
+                X[i, j] += 1
+
+    codes = rng.integers(0, 16, (2, 8))
+    for n in (-3, 1, 5, 8):
+        bump(x := pack(codes), n)
+        assert_same(x, pack(codes + (np.arange(8) < n) & 15))
+
+
 @pytest.mark.parametrize("dtype, sums", [("int4", "int32"), ("float4_e2m1fn", "float32")])
 def test_a_product_over_a_dynamic_depth(rng, dtype, sums):
     k = T.dynamic("k")

@@ -5,8 +5,10 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 from enum import Enum, auto
+from typing import Any
 
 from tilery.dtypes import DType, Kind
+from tilery.ir.externs import EXTERN, extern_name
 from tilery.ir.ptx import INSTRUCTIONS
 
 _BOOL: tuple[Kind, ...] = ("bool",)
@@ -36,7 +38,17 @@ def _rows(names: str, row: Intrinsic) -> dict[str, Intrinsic]:
     return dict.fromkeys(names.split(), row)
 
 
-INTRINSICS: dict[str, Intrinsic] = {
+class _Table(dict[str, Intrinsic]):
+    def __missing__(self, op: str) -> Intrinsic:
+        if extern_name(op) is None:
+            raise KeyError(op)
+        return Intrinsic(None, _ANY, Result.GIVEN, has_effect=op.startswith(EXTERN))
+
+    def get(self, op: str, default: Any = None) -> Any:
+        return self[op] if op in self or extern_name(op) else default
+
+
+_ROWS = {
     **_rows("add sub mul", Intrinsic(2, _NUMBER)),
     **_rows("neg abs", Intrinsic(1, _NUMBER)),
     **_rows("div pow atan2 fmod copysign", Intrinsic(2, _FLOAT)),
@@ -61,6 +73,9 @@ INTRINSICS: dict[str, Intrinsic] = {
     # (mask, value): a bit for each lane in which the value is true, or is equal to this lane's
     **_rows("warp_ballot warp_match", Intrinsic(2, _ANY, Result.GIVEN, has_effect=True)),
     "block_count": Intrinsic(1, _BOOL, Result.GIVEN, has_effect=True),  # a barrier, which counts the trues
+    # Annotations that hold throughout their launch. The first stands in a loop over all of a tensor's indices.
+    "stored_at": Intrinsic(2, _ANY, Result.GIVEN, has_effect=True),  # (an element, the one that holds it)
+    "safe_value": Intrinsic(2, _ANY, Result.GIVEN, has_effect=True),  # (any element, what loads outside give)
     # The rest come from lowering.
     # For the CPU's fibers: see `backends.cpu.fibers`.
     **_rows(
@@ -111,6 +126,7 @@ INTRINSICS: dict[str, Intrinsic] = {
         for name, row in INSTRUCTIONS.items()
     },
 }
+INTRINSICS: dict[str, Intrinsic] = _Table(_ROWS)
 
 
 def has_effect(value: object) -> bool:

@@ -162,7 +162,7 @@ def _stream(what: str) -> Stream:
 
 @builtin
 def rng_init(seed: object, seq: object = None, off: object = 0, generator: str = _GENERATOR) -> None:
-    """Start this thread's stream `off` words into the sequence `seq`, by default its number in the grid's x."""
+    """Start this thread's stream `off` words into the sequence `seq`, by default the thread's number."""
     tracer = current("T.rng_init")
     if generator != _GENERATOR:
         raise unsupported(f"the generator {generator}", "leave it out, to use Philox")

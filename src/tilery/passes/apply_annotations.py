@@ -92,7 +92,7 @@ class _Annotated(StorageRewriter):
                 for part in node.fields():
                     if isinstance(part, Region) and self._is_changed(part.buffer, True):
                         raise CompileError(
-                            f"{part.buffer.name} has a layout or a safe value, so only T.copy can take it whole",
+                            f"{part.buffer.name} has a layout or a safe value, so it cannot be an operand",
                             hint="copy it through a tile",
                         )
         node = map_children(node, self.visit)

@@ -19,6 +19,7 @@ from tilery.ir import (
     Allocate,
     Assert,
     Atomic,
+    Bind,
     Body,
     Buffer,
     BufferStore,
@@ -263,6 +264,9 @@ class _DevicePrinter(CpuPrinter):
             case BufferStore(buffer, _, value) if buffer.data in self._declared_by_store:
                 self._declared_by_store.remove(buffer.data)
                 self.line(f"{self.type_name(buffer.dtype)} {self.declare(buffer.data)} = {self.expr(value)};")
+            case Bind(Var(_, PointerType(element)) as var, Call("reinterpret", (address,))):
+                pointer, text = f"{self.type_name(element.dtype)} *", self.code(address).within(PREFIX)
+                self.line(f"{pointer}{self.declare(var)} = ({pointer}){text};")
             case Section():
                 self._call_section(node)
             case Allocate(buffer):

@@ -19,6 +19,7 @@ _TYPEDEFS = {
     "uint32_t": "typedef unsigned uint32_t;",
     "int64_t": "typedef long int64_t;",
     "uint64_t": "typedef unsigned long uint64_t;",
+    "uint": "typedef unsigned uint;",  # which nvcc's headers give to a user's own functions
     **bit_typedefs("unsigned char", "unsigned short"),
     "tl_tensor_map": "struct alignas(64) tl_tensor_map { unsigned char opaque[128]; };",
 }

@@ -104,8 +104,8 @@ class GpuPrinter(GpuExpressions):
             self._kernel(definition)
         preludes = dict.fromkeys(launch_of(definition.body).prelude for definition in definitions)
         if any(preludes):  # There are no headers, so a user's text gets its integer types from here.
-            for dtype in self.dialect.type_names:
-                self.type_name(dtype)
+            for name in self.dialect.typedefs:
+                self.helpers.named_type(name)
         parts = (self.dialect.preamble, self.helpers.source(), *preludes)
         head = "".join(f"{text.strip()}\n\n" for text in parts if text)
         return Listing(head + self.take().rstrip() + "\n", (None,) * head.count("\n") + tuple(self._spans))

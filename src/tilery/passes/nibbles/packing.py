@@ -118,7 +118,8 @@ class _Packer(StorageRewriter):
             case Launch():
                 self._in_launch = True
             case For() | Parallel() if isinstance(node, For) or not self._shows_threads(node):
-                node = pair_stores(node, self._bytes_of, self._known)
+                loops = pair_stores(node, self._bytes_of, self._known)
+                return tuple(map_children(loop, self.visit) for loop in loops)
             case BufferStore(buffer) if self._is_packed(buffer):
                 return self._store_half(node)
             case BufferStore(buffer, _, value) if is_nibble(buffer.dtype):

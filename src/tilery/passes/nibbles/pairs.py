@@ -25,28 +25,37 @@ from tilery.ir import (
 )
 from tilery.ir.effects import memory_read, memory_written
 from tilery.ir.traversal import Tree, defined_vars, free_vars, fresh_copy, substitute, walk
+from tilery.passes.scoped import counters_of
 
 # The bytes under a buffer, if it is packed.
 BytesOf = Callable[[Buffer], Buffer | None]
 
 
-def pair_stores(loop: For | Parallel, bytes_of: BytesOf, known: Analyzer) -> For | Parallel:
-    """Before:  for j in T.Parallel(64): Q[j] = x[j]
+def pair_stores(loop: For | Parallel, bytes_of: BytesOf, known: Analyzer) -> tuple[For | Parallel, ...]:
+    """An extent that may be odd leaves a second loop, for the last iteration.
+
+    Before:  for j in T.Parallel(64): Q[j] = x[j]
     After:   for j in T.Parallel(32): low = x[2 * j]; Q_bytes[j] = code(low) | code(x[2 * j + 1]) << 4
     """
     if any(isinstance(node, Break | Continue) for node in walk(loop)):
-        return loop
+        return (loop,)
+    for axis, (var, start, extent) in enumerate(counters_of(loop)):
+        body = build.as_int(start) == 0 and _Pairing(loop, var, bytes_of, known).body(loop.body)
+        if not body or memory_read(extent):
+            continue
+        if (half := half_of(extent, known)) is not None:
+            return (_resized(loop, axis, half, body),)
+        count = build.call("max", extent, 0)
+        half, rest = build.call("floordiv", count, 2), build.call("floormod", count, 2)
+        last = substitute(loop.body, {var: build.call("sub", extent, 1)})
+        return _resized(loop, axis, half, body), fresh_copy(_resized(loop, axis, rest, last))
+    return (loop,)
+
+
+def _resized(loop: For | Parallel, axis: int, extent: Expr, body: Body) -> For | Parallel:
     if isinstance(loop, For):
-        counters = [(loop.var, loop.stop)] if build.as_int(loop.start) == 0 else []
-    else:
-        counters = list(zip(loop.vars, loop.extents, strict=True))
-    for axis, (var, extent) in enumerate(counters):
-        half = half_of(extent, known)
-        if half is not None and (body := _Pairing(loop, var, bytes_of, known).body(loop.body)):
-            if isinstance(loop, For):
-                return replace(loop, stop=half, body=body)
-            return replace(loop, extents=(*loop.extents[:axis], half, *loop.extents[axis + 1 :]), body=body)
-    return loop
+        return replace(loop, stop=extent, body=body)
+    return replace(loop, extents=(*loop.extents[:axis], extent, *loop.extents[axis + 1 :]), body=body)
 
 
 def half_of(value: Expr, known: Analyzer) -> Expr | None:

@@ -1,0 +1,71 @@
+import numpy as np
+import pytest
+
+import tilery
+import tilery.language as T
+from support.arrays import assert_same, small
+
+
+def by_fragments(tensor):
+    return T.Layout(tensor.shape, lambda b, r, c: [b, r // 8, c // 8, c % 2, 4 * (r % 8) + c % 8 // 2])
+
+
+def test_a_layout_permutes_a_tensor_for_copies_and_atomics(rng):
+    n = T.dynamic("n")
+
+    @T.prim_func
+    def through(X: T.Tensor((n, 24, 16)), Stored: T.Tensor((n, 24, 16)), Y: T.Tensor((n, 32, 16))):
+        with T.Kernel(n, 2, threads=32) as (b, r):
+            tile = T.alloc_fragment((16, 16), T.float32)
+            T.copy(X[b, r * 16, 0], tile)
+            T.atomic_add(Stored[b, r * 16, 0], tile)
+            T.annotate_layout({Stored: by_fragments(Stored)})
+            for i, j in T.Parallel(16, 16):
+                T.atomic_add(Stored[b, r * 16 + i, j], tile[i, j])
+        with T.Kernel(n, threads=32) as b:
+            T.annotate_layout({Stored: by_fragments(Stored)})
+            T.copy(Stored[b, 0:32, :], Y[b, :, :])
+
+    x, stored = small(rng, (2, 24, 16), "float32"), np.zeros((2, 24, 16), np.float32)
+    y = tilery.compile(tilery.from_source(through.script()), out_idx=2)(x, stored)
+    assert_same(stored, 2 * x.reshape(2, 3, 8, 2, 4, 2).transpose(0, 1, 3, 5, 2, 4).reshape(x.shape))
+    assert_same(y, np.pad(2 * x, [(0, 0), (0, 8), (0, 0)]))
+
+
+def test_a_safe_value_pads_copies_and_loads(rng):
+    @tilery.jit
+    def padded(A: T.Tensor((5, 6)), B: T.Tensor(4, T.int32), low: T.int32):
+        Tile, Row = T.empty((8, 8)), T.empty(8, T.int32)
+        with T.Kernel(1, threads=8):
+            T.annotate_safe_value({A: -T.infinity(T.float32), B: low})
+            tile = T.alloc_shared((8, 8), T.float32)
+            T.copy(A[0, 0], tile)
+            T.copy(tile, Tile)
+            Row[T.get_thread_binding()] = B[T.get_thread_binding() - 1]
+        return Tile, Row
+
+    a = small(rng, (5, 6), "float32")
+    tile, row = padded(a, np.int32([1, 2, 3, 4]), -7)
+    assert_same(tile, np.pad(a, [(0, 3), (0, 2)], constant_values=-np.inf))
+    assert row.tolist() == [-7, 1, 2, 3, 4, -7, -7, -7]
+
+
+@pytest.mark.parametrize("is_overridden", [False, True])
+def test_options_in_the_body_are_defaults(is_overridden):
+    key = tilery.PassConfigKey.TL_DISABLE_SAFE_MEMORY_ACCESS
+
+    @T.prim_func
+    def past_the_row(A: T.Tensor((2, 3)), B: T.Tensor(8), Powers: T.Tensor(8)):
+        T.annotate_pass_configs({key: True, tilery.PassConfigKey.TL_ENABLE_FAST_MATH: True})
+        T.annotate_compile_flags("-DUNUSED=1")
+        with T.Kernel(1, threads=8):
+            for i in T.Parallel(8):
+                B[i] = A[0, i]
+                Powers[i] = T.exp2(T.if_then_else(i < 4, -T.infinity(T.float32), B[i] * 0))
+
+    configs = {key: False} if is_overridden else None
+    kernel = tilery.compile(tilery.from_source(past_the_row.script()), [1, 2], pass_configs=configs)
+    b, powers = kernel(np.float32([[1, 2, 3], [4, 5, 6]]))
+    assert b.tolist() == [1, 2, 3, *([0, 0, 0] if is_overridden else [4, 5, 6]), 0, 0]
+    assert powers.tolist() == [0] * 4 + [1] * 4
+    assert kernel.compile_flags == ["-DUNUSED=1"]
