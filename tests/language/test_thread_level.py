@@ -51,7 +51,7 @@ def test_declarations_complete_one_another(body, grid, cluster, threads):
         ("T.thread_id([64]); T.warp_id([4])", r"T.warp_id\(\[4\]\) contradicts T.thread_id\(\[64\]\)"),
         ("T.cta_id([6]); T.cta_id_in_cluster([4])", "6 blocks along x, which clusters of 4 do not divide"),
         ("T.cluster_id([4]); T.cta_id([6])", "contradicts"),
-        ("T.cta_id_in_cluster([9])", "at most 8 blocks"),
+        ("T.cta_id_in_cluster([17])", "at most 16 blocks"),
         ("T.lane_id([16])", "must count 32"),
         ("T.warp_id()", "no other declaration gives the size"),
         ("k = 4; T.cta_id([k])", "needed before the kernel starts, but depends on k"),

@@ -10,7 +10,7 @@ from tilery.ir import build
 from tilery.ir.nodes import AddressOf, Copy, CopyMode, Expr, Launch, Scope
 
 # The most blocks that every device with clusters can run together.
-MAX_CLUSTER_SIZE = 8
+MAX_CLUSTER_SIZE = 16  # Hopper's; only 8 are sure to fit on every GPU that has clusters
 
 
 def block_rank(launch: Launch) -> Expr:
