@@ -6,6 +6,10 @@ Its modules hold no state, since each can be imported under two names.
 
 import logging
 
+from tilery.compat.installing import install
+
+__all__ = ["install", "set_log_level"]
+
 
 def set_log_level(level: int | str) -> None:
     """Set the level of the "tilery" logger, as a number or a name such as "INFO"."""

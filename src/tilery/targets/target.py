@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any
@@ -15,6 +15,9 @@ from tilery.targets.limits import resolve_limit
 from tilery.targets.spec import Spec, format_spec, parse_spec
 
 _enclosing: ContextVar[tuple[Target, ...]] = ContextVar("targets", default=())
+
+# Kinds that are taken for "auto", each with what tells the user so. `tilery.compat.install` adds to it.
+absent_kinds: dict[str, Callable[[], None]] = {}
 
 
 class Target:
@@ -35,6 +38,9 @@ class Target:
             self._spec, self.is_guess = _automatic()
         else:
             self._spec, self.is_guess = parse_spec(spec), False
+            if self.kind in absent_kinds:
+                absent_kinds[self.kind]()
+                self._spec = _in_place_of(self._spec)
 
     @staticmethod
     def current() -> Target | None:
@@ -122,6 +128,12 @@ class Target:
 
 
 TargetLike = Target | str | Mapping[str, Any] | None
+
+
+def _in_place_of(absent: Spec) -> Spec:
+    """The simulator keeps the architecture that was asked for."""
+    spec = _automatic()[0]
+    return spec._replace(options=spec.options | absent.options) if "cuda" in spec.kind else spec
 
 
 def _automatic() -> tuple[Spec, bool]:

@@ -1,0 +1,130 @@
+"""Puts on the CPU what a script asks PyTorch to put on a CUDA device, and answers its questions about one.
+
+PyTorch and Tilery themselves go on getting the true answers.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import sys
+import time
+from collections.abc import Callable
+from types import FrameType, ModuleType, SimpleNamespace
+from typing import Any
+
+import torch
+
+from tilery.targets import Target
+
+_CUDA = re.compile(r"cuda(:\d+)?")
+
+
+def redirect(announce: Callable[[], None]) -> None:
+    """It lasts for the life of the process. PyTorch applies it to this thread's tensors."""
+    _OnTheCpu(announce).__enter__()
+    torch.cuda.__class__ = _CudaModule
+
+
+def _is_script(frame: FrameType) -> bool:
+    return frame.f_globals.get("__name__", "").partition(".")[0] not in ("torch", "tilery", "triton")
+
+
+def _is_cuda(value: object) -> bool:
+    return isinstance(value, str | torch.device) and bool(_CUDA.fullmatch(str(value)))
+
+
+class _OnTheCpu(torch.overrides.TorchFunctionMode):
+    def __init__(self, announce: Callable[[], None]) -> None:
+        super().__init__()
+        self._announce = announce
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if getattr(func, "__self__", None) is torch.Tensor.is_cuda and _is_script(sys._getframe(1)):
+            return True
+        if func is torch.Tensor.pin_memory:
+            return args[0]
+        if func is torch.Tensor.cuda:
+            self._announce()
+            return args[0]
+        if func is torch.device and args and (_is_cuda(args[0]) or type(args[0]) is int):
+            self._announce()
+            return torch.device("cpu")
+        if _is_cuda(kwargs.get("device")) or type(kwargs.get("device")) is int:
+            self._announce()
+            kwargs = {**kwargs, "device": "cpu"}
+        if func is torch.Tensor.to and any(map(_is_cuda, args)):
+            self._announce()
+            args = tuple("cpu" if _is_cuda(each) else each for each in args)
+        return func(*args, **kwargs)
+
+
+def _capability(device: object = None) -> tuple[int, int]:
+    """The simulator's architecture, and else that of the oldest GPU with all that kernels usually ask for."""
+    found = re.fullmatch(r"sm_(\d+)(\d)\w?", Target().arch or "")
+    return (int(found[1]), int(found[2])) if found else (8, 0)
+
+
+def _properties(device: object = None) -> SimpleNamespace:
+    major, minor = _capability()
+    return SimpleNamespace(
+        name=str(Target()),
+        major=major,
+        minor=minor,
+        multi_processor_count=Target().num_processors,
+        total_memory=os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"),
+    )
+
+
+def _nothing(*arguments: object, **options: object) -> None:
+    pass
+
+
+def _no_context(*arguments: object, **options: object) -> contextlib.nullcontext[None]:
+    return contextlib.nullcontext()
+
+
+class _Stream:
+    """All work is done when its call returns, so there is nothing to wait for."""
+
+    __init__ = synchronize = wait_stream = wait_event = _nothing
+
+
+class _Event:
+    __init__ = synchronize = wait = _nothing
+
+    def record(self, stream: object = None) -> None:
+        self.seconds = time.perf_counter()
+
+    def elapsed_time(self, end: _Event) -> float:
+        return (end.seconds - self.seconds) * 1000
+
+
+_ANSWERS: dict[str, Any] = {
+    **dict.fromkeys(
+        ("synchronize", "init", "set_device", "empty_cache", "reset_peak_memory_stats"), _nothing
+    ),
+    **dict.fromkeys(("current_device", "memory_allocated", "max_memory_allocated"), lambda device=None: 0),
+    **dict.fromkeys(("Stream", "current_stream", "default_stream"), _Stream),
+    **dict.fromkeys(("stream", "device"), _no_context),
+    **dict.fromkeys(("manual_seed", "manual_seed_all"), torch.manual_seed),
+    **dict.fromkeys(("is_available", "is_bf16_supported"), lambda: True),
+    "device_count": lambda: 1,
+    "get_device_capability": _capability,
+    "get_device_properties": _properties,
+    "get_device_name": lambda device=None: str(Target()),
+    "Event": _Event,
+    "nvtx": SimpleNamespace(range=_no_context, range_push=_nothing, range_pop=_nothing, mark=_nothing),
+    "profiler": SimpleNamespace(start=_nothing, stop=_nothing, profile=_no_context),
+}
+
+
+class _CudaModule(ModuleType):
+    def __getattribute__(self, name: str) -> Any:
+        if name in _ANSWERS and _is_script(sys._getframe(1)):
+            return _ANSWERS[name]
+        return super().__getattribute__(name)
