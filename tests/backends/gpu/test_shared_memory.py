@@ -75,3 +75,19 @@ def test_where_memory_is_short_tiles_that_a_loop_does_not_carry_share_it(is_carr
     else:
         a = np.arange(3072, dtype=np.float32).reshape(3, 1024)
         assert (tilery.compile(main, out_idx=[1], target=target)(a) == np.roll(2 * a.sum(0), 200)).all()
+
+
+def test_a_tile_that_nothing_writes_is_ordered_before_the_one_that_takes_its_place():
+    require_module("cuda")
+
+    @T.prim_func
+    def main():
+        with T.Kernel(1):
+            a = T.alloc_shared((32, 32), T.float16)
+            acc, peak = T.alloc_fragment((32, 32), T.float32), T.alloc_fragment(32, T.float32)
+            T.gemm(a, a, acc)
+            T.reduce_max(acc, peak)
+
+    kernel = tilery.compile(main, target="cuda-sim")
+    kernel()
+    assert kernel.resources.shared_bytes == 2048

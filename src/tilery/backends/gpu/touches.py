@@ -108,10 +108,11 @@ def out_of_loop(touches: Iterable[Touch], loop: For | While) -> list[Touch]:
 
 class TouchFinder:
     def __init__(self, launch: Launch) -> None:
+        # A tile that nothing writes may still share its bytes with one that is written.
         self._tracked = {
             access.buffer.data
             for access in accesses(launch.body)
-            if access.writes and access.buffer.scope in (Scope.SHARED, Scope.GLOBAL)
+            if access.buffer.scope is Scope.SHARED or (access.writes and access.buffer.scope is Scope.GLOBAL)
         }
         self._awaited: dict[str, dict[tuple[object, str], Touch]] = {}
         self._waits_for_copies = not any(
