@@ -89,15 +89,24 @@ def test_paths_messages_and_quoted_lines_stay_text(target, survives_faults, tmp_
     with pytest.raises(tilery.KernelError) as caught:
         run(kernel, -1)
     assert MESSAGE in caught.value.message
-    assert caught.value.span.file.replace("?", "\n") == func.span.file.replace("?", "\n")
+    assert caught.value.span.file == func.span.file
     tilery.ir.assert_structural_equal(tilery.from_source(func.script()), func)
 
 
-@pytest.mark.parametrize("name", ["exp", "kernel", "变量"])
+def test_an_export_keeps_them_as_text_too(target, tmp_path, capfd):
+    if target == "interpreter" or is_emulated(target):
+        pytest.skip("it has no export that runs here")
+    func = program(tmp_path / FOLDER, "free", ["errno", "größe", "tl_entry"], MESSAGE)
+    tilery.compile(func).export(tmp_path / FOLDER / "export")
+    assert run(tilery.load(tmp_path / FOLDER / "export")) == 3
+    assert capfd.readouterr().out == f"[block 0] {MESSAGE}: 1\n"
+
+
+@pytest.mark.parametrize("name", ["exp", "fopen", "kernel", "变量"])
 def test_a_kernel_may_have_any_name(name):
     func = tilery.from_source(
         f"@T.prim_func\ndef {name}(A: T.Tensor((2,))):\n"
-        "    with T.Kernel(1, threads=1):\n        A[0] = T.exp(A[1])\n"
+        "    with T.Kernel(1, threads=1):\n        A[0] = T.exp(A[1])\n        if A[1] > 0: T.print(A[1])\n"
     )
     a = np.zeros(2, np.float32)
     tilery.compile(func)(a)

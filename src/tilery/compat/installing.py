@@ -17,7 +17,7 @@ _ALIASES = {"tilelang": "tilery", "tvm": "tilery.tvm"}
 
 
 def install() -> None:
-    """From now on `tilelang` and `tvm` import Tilery, and with no GPU, what asks for "cuda" runs on the CPU."""
+    """From now on `tilelang` and `tvm` import Tilery, and with no GPU, "cuda" means the CPU."""
     if any(isinstance(finder, _Finder) for finder in sys.meta_path):
         return
     for name, ours in _ALIASES.items():

@@ -11,7 +11,7 @@ import numpy as np
 
 from tilery import dtypes
 from tilery.arith import simplify
-from tilery.backends.cfamily.text import Names, line_directive
+from tilery.backends.cfamily.text import Names, string_literal
 from tilery.dtypes import DType
 from tilery.errors import Span
 from tilery.ir import (
@@ -97,9 +97,13 @@ class CPrinter:
 
     # Text
 
+    @staticmethod
+    def line_directive(span: Span) -> str:
+        return f"#line {span.line} {string_literal(span.file)}"
+
     def line(self, text: str) -> None:
         if self.prints_line_directives and self.span and text:
-            self._lines.append(line_directive(self.span.line, self.span.file))
+            self._lines.append(self.line_directive(self.span))
         self._lines.append("    " * self._depth + text if text else "")
 
     @contextmanager

@@ -13,13 +13,22 @@ _KEYWORDS = """
     restrict return short signed sizeof static static_assert stderr stdin stdout struct switch thread_local
     true typedef typeof typeof_unqual union unix unsigned void volatile while
     BUFSIZ EOF FILE INFINITY NAN NULL printf fflush
+    FILENAME_MAX FOPEN_MAX L_ctermid L_tmpnam P_tmpdir SEEK_CUR SEEK_END SEEK_SET TMP_MAX va_list
 """
-_RESERVED = frozenset(_KEYWORDS.split())
+# What <stdio.h> declares, which a kernel that prints cannot be called.
+_STREAM_FUNCTIONS = """
+    clearerr ctermid fclose fdopen feof ferror fgetc fgetpos fgets fileno flockfile fmemopen fopen fputc fputs
+    fread freopen fseek fseeko fsetpos ftell ftello ftrylockfile funlockfile fwrite getchar getdelim getw
+    open_memstream pclose perror popen putw renameat setbuf setbuffer setlinebuf setvbuf tempnam tmpfile
+    tmpnam tmpnam_r ungetc
+"""
+_RESERVED = frozenset(f"{_KEYWORDS} {_STREAM_FUNCTIONS}".split())
 # Our own helpers and vector types, and the types and macros of the standard headers.
 _RESERVED_SHAPES = re.compile(
-    r"(tl_|TL_|_).*|.*_t|(bool|u?int\d+|b?float\d+)x\d+|(U?INT|SIZE|PTRDIFF|SIG_ATOMIC|WCHAR|WINT)\w*_(MAX|MIN|C)"
+    r"(tl_|TL_|_).*|.*_t|(bool|u?int\d+|b?float\d+)x\d+"
+    r"|(U?INT|SIZE|PTRDIFF|SIG_ATOMIC|WCHAR|WINT)\w*_(MAX|MIN|WIDTH|C)"
+    r"|v?(f|s|sn|d)?(printf|scanf)|[a-z]+_unlocked"
 )
-_LINE_BREAK = re.compile(r"[\n\r]")
 
 
 def identifier(name: str) -> str:
@@ -39,11 +48,6 @@ def string_literal(text: str) -> str:
         return character if 32 <= byte < 127 else f"\\{byte:03o}"
 
     return '"' + "".join(map(escape, text.encode(errors="backslashreplace"))) + '"'
-
-
-def line_directive(line: int, file: str) -> str:
-    """GCC copies the name into its assembly as it is, where a line break would start an instruction."""
-    return f"#line {line} {string_literal(_LINE_BREAK.sub('?', file))}"
 
 
 def comment(text: str) -> str:

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 
 from tilery.abi import KernelDefinition
 from tilery.backends import Sources
-from tilery.backends.cfamily.text import line_directive, without_comments
+from tilery.backends.cfamily.text import without_comments
 from tilery.backends.cpu.device import BLOCK_DECLARATION, symbol
+from tilery.backends.cpu.printer import CpuPrinter
 from tilery.drivers.c_compiler import BuildError
 from tilery.errors import CompileError, Span
 
@@ -79,7 +80,7 @@ def buildable(source: str, file: str, *, keeps_python_lines: bool = True) -> str
         if is_python:
             parts.append(f"{previous}\n")
         elif (has_strayed or _LINE_DIRECTIVE.fullmatch(previous)) and not previous.endswith("\\"):
-            parts.append(f"{line_directive(index + 1, file)}\n")
+            parts.append(f"{CpuPrinter.line_directive(Span(file, index + 1))}\n")
         has_strayed = bool(is_python)
         parts.append("\n" if _ASSERT_HEADER.fullmatch(line) else f"{line}\n")
     # host.c declares the structure too, unless it is told not to.

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import re
+
 from tilery import dtypes
 from tilery.backends.cfamily.printer import BIT_AND, BIT_OR, PREFIX, Code, CPrinter, bits_of, infix
 from tilery.backends.cpu.helpers import CpuHelpers
 from tilery.dtypes import DType
+from tilery.errors import Span
 from tilery.ir import Call, Cast, Const, Expr, Select, build
 from tilery.ir.intrinsics import INTRINSICS, Result
 from tilery.passes.legalize import is_narrow_float
@@ -19,6 +22,11 @@ class CpuPrinter(CPrinter):
 
     def helper_source(self) -> str:
         return self.helpers.source()
+
+    @staticmethod
+    def line_directive(span: Span) -> str:
+        """GCC copies the name into its assembly unescaped, where the rest of it would be instructions."""
+        return CPrinter.line_directive(Span(re.sub(r'["\\\n\r]', "?", span.file), span.line))
 
     def type_name(self, dtype: DType) -> str:
         return self.helpers.type_name(dtype)
