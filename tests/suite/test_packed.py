@@ -88,6 +88,17 @@ def test_a_run_of_any_length_is_updated_in_place(rng):
         assert_same(x, pack(codes + (np.arange(8) < n) & 15))
 
 
+def test_one_array_is_passed_as_halves_and_as_bytes():
+    @tilery.jit
+    def add_halves(Halves: T.Tensor(8, T.uint4), Bytes: T.Tensor(4, T.uint8)):
+        with T.Kernel(1, threads=4):
+            for i in T.Parallel(4):
+                Bytes[i] = T.uint8(Halves[2 * i]) + Halves[2 * i + 1]
+
+    add_halves(x := np.uint8([0x12, 0xFF, 0x40, 0x09]), x)
+    assert x.tolist() == [3, 30, 4, 9]
+
+
 @pytest.mark.parametrize("dtype, sums", [("int4", "int32"), ("float4_e2m1fn", "float32")])
 def test_a_product_over_a_dynamic_depth(rng, dtype, sums):
     k = T.dynamic("k")

@@ -71,6 +71,8 @@ def test_a_bad_spec_says_what_is_wrong(spec, message):
 
 def test_auto_is_the_enclosing_target_then_the_environment_then_the_cpu(monkeypatch):
     assert Target("auto").kind == "cpu"
+    monkeypatch.setenv("TILELANG_DEFAULT_TARGET", "cuda-sim")
+    assert Target().kind == "cuda-sim"
     monkeypatch.setenv("TILERY_TARGET", "interpreter")
     with Target("metal") as outer:
         with Target("cuda"):

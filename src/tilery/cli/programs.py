@@ -160,7 +160,7 @@ def _trace_jit(
         if constant in given:
             constants[constant] = check_size(constant, given[constant])
         elif file and file.array.ndim == source.rank and not source.is_stride:
-            constants[constant] = file.array.shape[source.axis]
+            constants[constant] = int(file.array.shape[source.axis] * source.scale)
         else:
             constants[constant] = assumed[constant] = DEFAULT_SIZE
     func = function.get_tir(**arguments, **constants)

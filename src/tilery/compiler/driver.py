@@ -52,6 +52,14 @@ SHARED_PIPELINE: list[Pass] = [
 ]
 
 
+def shared_passes(options: CompileOptions) -> list[Pass]:
+    """`SHARED_PIPELINE`, and the passes that depend on the options."""
+    steps: list[Pass] = [*SHARED_PIPELINE, functools.partial(pack_nibbles, outputs=options.out_idx)]
+    if options.pass_configs.get("tl.disable_safe_memory_legalize"):
+        steps.insert(steps.index(apply_annotations), guard_by_memory)
+    return steps
+
+
 def compile_artifact(func: PrimFunc, options: CompileOptions) -> Artifact:
     backend = backend_for(options)
     with collect_remarks() as remarks:
@@ -68,10 +76,7 @@ def lower(func: PrimFunc, options: CompileOptions) -> tuple[Plan, tuple[KernelDe
     run = functools.partial(run_passes, verify_each=options.pass_configs.get(VERIFY_PASSES))
     kind, backend = options.target.kind, backend_for(options)
     func = check_instructions(verify(func), kind, getattr(backend, "arch", None) if "cuda" in kind else None)
-    steps = [*SHARED_PIPELINE, functools.partial(pack_nibbles, outputs=options.out_idx)]
-    if options.pass_configs.get("tl.disable_safe_memory_legalize"):
-        steps.insert(steps.index(apply_annotations), guard_by_memory)
-    whole = run(merge_aliases(check_foreign(func, kind), options.aliases), steps)
+    whole = run(merge_aliases(check_foreign(func, kind), options.aliases), shared_passes(options))
     if not any(isinstance(node, Launch) for node in walk(whole)):
         from tilery.schedules.applying import apply_default_schedule
 

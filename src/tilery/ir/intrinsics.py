@@ -73,7 +73,7 @@ _ROWS = {
     # (mask, value): a bit for each lane in which the value is true, or is equal to this lane's
     **_rows("warp_ballot warp_match", Intrinsic(2, _ANY, Result.GIVEN, has_effect=True)),
     "block_count": Intrinsic(1, _BOOL, Result.GIVEN, has_effect=True),  # a barrier, which counts the trues
-    # Annotations that hold throughout their launch. The first stands in a loop over all of a tensor's indices.
+    # Annotations that hold throughout their launch. The first stands in a loop over the tensor.
     "stored_at": Intrinsic(2, _ANY, Result.GIVEN, has_effect=True),  # (an element, the one that holds it)
     "safe_value": Intrinsic(2, _ANY, Result.GIVEN, has_effect=True),  # (any element, what loads outside give)
     # The rest come from lowering.

@@ -98,7 +98,7 @@ def _extent(index: Expr, sizes: Mapping[Var, Expr]) -> Expr:
     known, dynamic = Analyzer(), {}
     for var, size in sizes.items():
         count = build.as_int(size)
-        known.set_range(var, (0, dtypes.int32.max_value if count is None else max(count, 1) - 1))
+        known.set_range(var, (0, 2**31 - 1 if count is None else max(count, 1) - 1))
         if count is None and var in free_vars(index):
             dynamic[var] = build.call("sub", size, 1)
     high = known.bounds(index)[1]

@@ -140,7 +140,8 @@ class _Flattener(ScopedRewriter):
 
     def visit(self, node: Node, known: Analyzer) -> Any:
         if isinstance(node, Launch) and not node.thread_level and not node.trusted:
-            self._flat = flat = {}
+            flat: dict[Buffer, Buffer] = {}
+            self._flat = flat
             launch = self.descend(node, known)
             self._flat = None
             return replace(launch, body=(*map(DeclBuffer, flat.values()), *launch.body))

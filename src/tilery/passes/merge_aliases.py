@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from tilery.ir import Buffer, PrimFunc
+from tilery.ir import Buffer, DeclBuffer, PrimFunc
 from tilery.ir.traversal import substitute
 
 
@@ -17,9 +17,13 @@ def merge_aliases(func: PrimFunc, groups: Iterable[Sequence[int]]) -> PrimFunc:
     After:   def f(X, Y): Y[0] = 5; Y[1] = Y[0]
     """
     replacements: dict[Any, Any] = {}
+    views: list[DeclBuffer] = []
     for first, *others in groups:
         kept = func.params[first]
         for merged in (func.params[position] for position in others):
             assert isinstance(kept, Buffer) and isinstance(merged, Buffer)
-            replacements |= {merged: kept, merged.data: kept.data}
-    return replace(func, body=substitute(func.body, replacements))
+            # One array of bytes can be passed as two dtypes, if one of them is packed.
+            same = kept if merged.dtype == kept.dtype else replace(merged, data=kept.data)
+            views += [DeclBuffer(same)] * (same is not kept)
+            replacements |= {merged: same, merged.data: kept.data}
+    return replace(func, body=(*views, *substitute(func.body, replacements)))

@@ -11,6 +11,7 @@ from typing import Any
 from tilery.abi import Artifact, CompileOptions, KernelDefinition, KernelSettings
 from tilery.abi.artifact import LazyDefinitions
 from tilery.abi.signature import Operand, Signature
+from tilery.compiler.driver import lower, shared_passes
 from tilery.compiler.split import split_host
 from tilery.drivers.processor import host_arch, host_features
 from tilery.errors import MALFORMED, ArgumentError, FormatError, TargetError, TileryError
@@ -20,7 +21,7 @@ from tilery.kernel.export.manifest import Manifest, damaged, value_from_json
 from tilery.kernel.kernel import Kernel
 from tilery.kernel.pickling import TUNED_ATTRIBUTES
 from tilery.language.script import from_source
-from tilery.passes.widen_indices import widen_indices
+from tilery.passes.runner import run_passes
 from tilery.targets import CpuModel, Target
 from tilery.targets.cpu import INSTRUCTION_SETS
 
@@ -104,7 +105,7 @@ def _artifact(fields: Manifest, files: dict[str, bytes], cpu: CpuModel | None) -
     return Artifact(
         func=func,
         options=options,
-        plan=split_host(widen_indices(func), options.out_idx)[0],
+        plan=split_host(run_passes(func, shared_passes(options)), options.out_idx)[0],
         definitions=LazyDefinitions(lambda: _lowered(func, options, cpu)),
         kernel_source=kernel_source,
         host_source=host_source,
@@ -126,8 +127,6 @@ def _signature(stored: dict[str, Any]) -> Signature:
 
 def _lowered(func: PrimFunc, options: CompileOptions, cpu: CpuModel | None) -> tuple[KernelDefinition, ...]:
     """Lowered IR is no stored format, so it is made again for whoever asks to see it."""
-    from tilery.compiler.driver import lower
-
     isa = [name for name, model in INSTRUCTION_SETS.items() if cpu and model.features == cpu.features][:1]
     if cpu and isa and options.target.cpu != cpu:
         options = replace(options, target=Target(f"cpu -isa={isa[0]} -vector_bytes={cpu.vector_bytes}"))

@@ -306,7 +306,7 @@ def _clearing_launch(buffer: Buffer) -> Launch:
         return Launch(
             (block,), (build.index(1),), threads, (128, 1, 1), (Fill(build.whole(buffer), zero),), span=span
         )
-    size = simplify(reduce(partial(call, "mul"), buffer.shape, build.index(1)))
+    size = simplify(reduce(partial(call, "mul"), buffer.shape or (build.index(1),)))
     flat, step = replace(buffer, shape=(size,)), build.index(_CLEARED_BY_A_BLOCK)
     fill = Fill(Region(flat, (call("mul", block, step),), (step,)), zero, span=span)
     blocks = call("floordiv", call("add", size, _CLEARED_BY_A_BLOCK - 1), step)

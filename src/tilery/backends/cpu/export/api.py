@@ -114,7 +114,7 @@ class _ApiPrinter(CpuPrinter):
         extents = tuple(size for buffer in buffers for size in buffer.shape + (buffer.strides or ()))
         sizes = [var for var in free_vars(extents) if var not in params]
         parameters = self._parameters(as_tensors=False) + [self._scalar(var) for var in sizes]
-        purpose = "Run it on plain memory. A float16 or a bfloat16 is held as its bits."
+        purpose = "Run it on plain memory. A float of 16 or 8 bits is held as its bits."
         if sizes:
             purpose += " The dynamic sizes come last."
         with self.block(self._declare(purpose, f"int {symbol}({', '.join(parameters) or 'void'})")):

@@ -64,6 +64,7 @@ static int read_scalar(const any *given, DLDataType dtype, scalar *value) {
     else value->i16 = narrow(real, dtype.code == DL_FLOAT ? 10 : 7);
     return is_integer || given->type == FFI_FLOAT;
   }
+  if (dtype.code > DL_BOOL) return 0; /* an 8-bit float, which this entry takes only in tensors */
   switch (dtype.bits) {
     case 8: value->i8 = given->integer; break;
     case 16: value->i16 = given->integer; break;
