@@ -14,8 +14,6 @@ from tilery.backends.cuda.tiles.addresses import hoist_addresses
 from tilery.backends.cuda.tiles.fences import commit_products, fence_proxies, pin_accumulators
 from tilery.backends.cuda.tiles.panels import copy_by_panels
 from tilery.backends.cuda.tiles.pipelining import pipeline_copies
-from tilery.backends.cuda.tiles.swizzle import undescribable_memory
-from tilery.backends.cuda.tiles.swizzling import swizzle_tiles
 from tilery.backends.cuda.tiles.tensor_cores import TensorCores
 from tilery.backends.cuda.warps import track_lanes
 from tilery.backends.gpu import pipeline as shared
@@ -23,6 +21,8 @@ from tilery.backends.gpu.groups import launch_of
 from tilery.backends.gpu.legalize import legalize_scalars, refuse_vector_types, wrap_data_arithmetic
 from tilery.backends.gpu.model import GpuModel
 from tilery.backends.gpu.reports import record_prints
+from tilery.backends.gpu.swizzle import undescribable_memory
+from tilery.backends.gpu.swizzling import swizzle_tiles
 from tilery.ir import PrimFunc
 from tilery.passes.runner import Pass
 

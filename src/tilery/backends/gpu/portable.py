@@ -39,12 +39,19 @@ class PortableBackend(GpuBackend):
         from tilery.backends.gpu.pipeline import bound, pipeline
         from tilery.backends.gpu.refusals import refuse_grid_waits
         from tilery.backends.gpu.reports import record_reports
+        from tilery.backends.gpu.swizzling import swizzle_tiles
 
         return [
             bound(refuse_vector_types, model=model),
             bound(refuse_grid_waits, target=model.name),
             *self.refusals(),
-            *pipeline(launch, model, self.options.pass_configs, ordered_passes=[wrap_data_arithmetic]),
+            *pipeline(
+                launch,
+                model,
+                self.options.pass_configs,
+                thread_passes=[swizzle_tiles],
+                ordered_passes=[wrap_data_arithmetic],
+            ),
             record_reports,
             legalize_scalars,
         ]

@@ -12,6 +12,7 @@ from tilery.backends.gpu.legalize import legalize_scalars, refuse_vector_types
 from tilery.backends.gpu.model import GpuModel
 from tilery.backends.gpu.refusals import RefusalError, refuse_dtypes, refuse_grid_waits
 from tilery.backends.gpu.reports import record_reports
+from tilery.backends.gpu.swizzling import swizzle_tiles
 from tilery.backends.wgsl.arithmetic import expand_remainders, hide_from_fast_math, legalize_operators
 from tilery.backends.wgsl.barriers import fence_global_memory, prove_uniformity
 from tilery.backends.wgsl.branches import order_evaluation
@@ -33,7 +34,7 @@ def pipeline(launch: PrimFunc, model: GpuModel, pass_configs: Mapping[str, Any])
         shared.bound(refuse_vector_types, model=model),
         shared.bound(refuse_dtypes, target=model.name, is_refused=_is_missing, hint=_DTYPES_HINT),
         shared.bound(refuse_grid_waits, target=model.name),
-        *shared.pipeline(launch, model, pass_configs),
+        *shared.pipeline(launch, model, pass_configs, thread_passes=[swizzle_tiles]),
         fence_global_memory,  # Before the buffer of reports, which needs no order.
         record_reports,
         prove_uniformity,

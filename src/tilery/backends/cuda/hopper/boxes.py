@@ -10,9 +10,9 @@ from tilery import dtypes
 from tilery.arith import Analyzer
 from tilery.backends.cuda.tiles.code import repeated, total
 from tilery.backends.cuda.tiles.matrix_moves import bounds_checks, is_multiple
-from tilery.backends.cuda.tiles.swizzle import Swizzle, described_address
 from tilery.backends.cuda.tiles.tile_flow import Obstacle
 from tilery.backends.gpu.model import GpuModel
+from tilery.backends.gpu.swizzle import Swizzle, described_address
 from tilery.ir import AddressOf, Body, Buffer, Call, Copy, Expr, PrimFunc, Region, Scope, Var, build
 from tilery.ir.ptx.tensor_copies import MAX_RANK
 

@@ -11,11 +11,11 @@ from tilery.backends.cuda.hopper.rings import Ring
 from tilery.backends.cuda.tiles.code import WARP_SIZE, instruction
 from tilery.backends.cuda.tiles.lookahead import Lookahead, rewrite_pipelined
 from tilery.backends.cuda.tiles.matrix_moves import is_multiple
-from tilery.backends.cuda.tiles.swizzle import undescribable_memory
 from tilery.backends.cuda.tiles.tile_flow import Obstacle, size_bytes
 from tilery.backends.cuda.tiles.wgmma import GROUP_THREADS
 from tilery.backends.gpu.groups import launch_of, whole_block, with_launch
 from tilery.backends.gpu.model import GpuModel
+from tilery.backends.gpu.swizzle import undescribable_memory
 from tilery.backends.gpu.tiles.code import located
 from tilery.backends.gpu.touches import synchronizes_itself
 from tilery.ir import (

@@ -12,10 +12,10 @@ from tilery.arith.analyzer import reads_memory
 from tilery.backends.cuda.hopper.boxes import TILE_ALIGNMENT, UNIT_BYTES, Boxes, mappable_arrays, strides_of
 from tilery.backends.cuda.tiles.code import instruction, repeated, total
 from tilery.backends.cuda.tiles.matrix_moves import bounds_checks, is_multiple
-from tilery.backends.cuda.tiles.swizzle import undescribable_memory
 from tilery.backends.cuda.tiles.tile_flow import Obstacle
 from tilery.backends.gpu.groups import launch_of, with_launch
 from tilery.backends.gpu.model import GpuModel
+from tilery.backends.gpu.swizzle import undescribable_memory
 from tilery.backends.gpu.tiles.code import located, only_if, section
 from tilery.backends.gpu.tiles.homes import needs_instruction
 from tilery.backends.gpu.tiles.places import Place, Places

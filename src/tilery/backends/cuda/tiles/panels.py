@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from tilery.backends.cuda.tiles.code import total
-from tilery.backends.cuda.tiles.swizzle import LINE_BYTES, Swizzle
+from tilery.backends.gpu.swizzle import LINE_BYTES, Swizzle
 from tilery.ir import Copy, CopyMode, For, Gemm, LoopKind, Node, PrimFunc, Region, Scope, build
 from tilery.ir.traversal import rewrite, walk
 

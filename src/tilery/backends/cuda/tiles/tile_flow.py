@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tilery.backends.cuda.tiles.swizzle import undescribable_memory
 from tilery.backends.gpu.groups import computed
+from tilery.backends.gpu.swizzle import undescribable_memory
 from tilery.ir import (
     Allocate,
     Body,

@@ -13,10 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilery.arith import Analyzer
-from tilery.backends.cuda.tiles.code import WARP_SIZE, WORD_BYTES, total
-from tilery.backends.cuda.tiles.swizzle import CHUNK_BYTES, LINE_BYTES, Swizzle
-from tilery.backends.cuda.tiles.tile_flow import size_bytes
 from tilery.backends.gpu.groups import computed, launch_of, thread_indices
+from tilery.backends.gpu.swizzle import CHUNK_BYTES, LINE_BYTES, Swizzle
 from tilery.ir import (
     AddressOf,
     Allocate,
@@ -42,6 +40,8 @@ from tilery.passes.scoped import ScopedRewriter
 
 Element = BufferLoad | BufferStore | Atomic | AddressOf
 
+# As on NVIDIA's, AMD's and Apple's GPUs, which serve as many lanes at once.
+_BANKS, _BANK_BYTES = 32, 4
 _ASSUMED_TRIPS = 8
 _ON_ARRAYS = {
     "add": np.add,
@@ -77,10 +77,14 @@ class _Use(NamedTuple):
     offsets: NDArray[np.int64] | None  # in bytes, for the lanes of one warp the first time
 
 
+def _size(tile: Buffer) -> int:
+    return math.prod(build.static_ints(tile.shape))
+
+
 def _offset(node: Element) -> Expr:
     offset: Expr = build.index(0)
     for index, extent in zip(node.indices, build.static_ints(node.buffer.shape), strict=True):
-        offset = total((offset, extent), build.cast(index, offset.dtype))
+        offset = build.call("add", build.call("mul", offset, extent), build.cast(index, offset.dtype))
     return offset
 
 
@@ -98,7 +102,7 @@ class _Survey:
         self.escaping: set[Var] = set()
         # Whatever else an index depends on is taken to be 0.
         self._values: dict[Var, evaluate.Array] = {
-            var: np.resize(lanes, WARP_SIZE) for var, lanes in thread_indices(launch).items()
+            var: np.resize(lanes, _BANKS) for var, lanes in thread_indices(launch).items()
         }
         for node in launch.body:
             self._visit(node, 1)
@@ -128,7 +132,7 @@ class _Survey:
             case BufferLoad() | BufferStore() | Atomic() | AddressOf() if node.buffer.data in self.tiles:
                 size = node.buffer.dtype.bytes
                 found = self._sample(_offset(node))
-                offsets = None if found is None else np.broadcast_to(found * size, WARP_SIZE)
+                offsets = None if found is None else np.broadcast_to(found * size, _BANKS)
                 width = width_bytes if isinstance(node, AddressOf) else size
                 self.uses[node.buffer.data].append(_Use(width, weight, offsets))
         for child in children(node):
@@ -152,7 +156,7 @@ def _candidates(tile: Buffer, widest_bytes: int) -> Iterator[Swizzle]:
     """The first suits `ldmatrix`. The others suit words and bytes that are read down columns."""
     row_bytes = build.static_ints(tile.shape)[-1] * tile.dtype.bytes
     # Short rows can also be taken together, a line at a time.
-    joins_rows = row_bytes < LINE_BYTES and size_bytes(tile) % LINE_BYTES == 0
+    joins_rows = row_bytes < LINE_BYTES and _size(tile) * tile.dtype.bytes % LINE_BYTES == 0
     for width in (row_bytes, *[LINE_BYTES] * joins_rows):
         span = math.gcd(width, LINE_BYTES)
         for rows, granule in product((1, 2, 4, 8), (16, 32, 8, 4)):
@@ -167,7 +171,7 @@ def _conflicts(use: _Use, swizzle: Swizzle | None) -> int:
     offsets = (
         swizzle.place(use.offsets, 1, lambda op, *args: _ON_ARRAYS[op](*args)) if swizzle else use.offsets
     )
-    width = max(use.width_bytes, WORD_BYTES)
+    width = max(use.width_bytes, _BANK_BYTES)
     banks = LINE_BYTES // width
     passes = (offsets // width).reshape(-1, banks)
     return sum(int(np.bincount(np.unique(lanes) % banks).max()) - 1 for lanes in passes)
@@ -180,7 +184,7 @@ class _Permuter(ScopedRewriter):
         self._chosen = chosen
 
     def _flat(self, view: Buffer) -> Buffer:
-        return replace(view, shape=(build.index(size_bytes(view) // view.dtype.bytes),))
+        return replace(view, shape=(build.index(_size(view)),))
 
     def visit(self, node: Node, known: Analyzer) -> Any:
         if isinstance(node, Call) and node.op == "described":
