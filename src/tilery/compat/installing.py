@@ -41,7 +41,7 @@ def _announce() -> None:
     from tilery.targets import Target
 
     message = f'no CUDA device is available: "cuda" tensors are on the CPU, and kernels run on "{Target()}"'
-    warnings.warn(message, TileryWarning, stacklevel=2)
+    warnings.warn_explicit(message, TileryWarning, "tilery.compat", 0)
 
 
 def _redirect_tensors() -> None:
