@@ -1,6 +1,7 @@
 """The simplifier, the bounds and the proofs, against brute force."""
 
 import itertools
+import os
 import random
 
 import numpy as np
@@ -70,6 +71,37 @@ def test_conclusions_hold_for_every_value(dtype):
         assert low <= values.min() and values.max() <= high, expr
         for answer in (True, False):
             assert not known.proves(question, answer) or (values_of(question, grid) == answer).all(), question
+
+
+def draw_address(rng, names, depth):
+    """Digits of a thread's number, taken apart and put together again as layouts do."""
+    if not depth:
+        return rng.choice(names)
+    a = draw_address(rng, names, depth - 1)
+    op = rng.choice(["floordiv", "floordiv", "floormod", "floormod", "shr", "shl", "bit_and", "add", "add"])
+    if op == "add":
+        scaled = call("mul", a, build.const(rng.choice([1, 1, 2, 4, 6, 8, 32, -1, -4]), a.dtype))
+        offset = build.const(rng.choice([1, 3, 8, -5]), a.dtype)
+        return call("add", scaled, rng.choice([offset, draw_address(rng, names, rng.randrange(depth))]))
+    operands = {"shr": [0, 1, 2, 3, 6, 7], "shl": [1, 2, 5, 7], "bit_and": [1, 3, 7, 31, 12]}
+    return call(op, a, build.const(rng.choice(operands.get(op, [2, 3, 4, 6, 8, 12, 16, 32, 96])), a.dtype))
+
+
+@pytest.mark.parametrize("dtype", [dtypes.int64, dtypes.int8, dtypes.uint8])
+def test_nested_divisions_remainders_and_shifts_keep_their_values(dtype):
+    rng = random.Random(0)
+    names = [build.var(name, dtype) for name in "ij"]
+    for _ in range(int(os.environ.get("TILERY_TEST_SEEDS", "0:500").partition(":")[2])):
+        start = rng.choice([0, 0, 5, 0 if dtype.kind == "uint" else -40])
+        ranges = range(start, start + rng.choice([32, 100])), range(rng.choice([2, 4, 9]))
+        grid = dict(zip(names, np.array(list(itertools.product(*ranges)), dtype.numpy).T, strict=True))
+        known = Analyzer()
+        for name, each in zip(names, ranges, strict=True):
+            known = known.in_loop(name, build.const(each.start, dtype), build.const(each.stop, dtype))
+        expr = draw_address(rng, names, rng.randint(2, 6))
+        values, (low, high) = values_of(expr, grid), known.bounds(expr)
+        assert (values_of(known.simplify(expr), grid) == values).all(), (expr, ranges)
+        assert low <= values.min() and values.max() <= high, (expr, ranges)
 
 
 def test_slice_ends_cancel_through_names_and_products():

@@ -11,6 +11,7 @@ from tilery.ir import evaluate
 
 # The bounds that docs/performance.md states.
 LARGEST_ERROR_ULP = {"exp": 1.5, "exp2": 1.5, "log": 1.5, "log2": 2, "tanh": 2, "erf": 2, "sigmoid": 3}
+LARGEST_HALF_ERROR_ULP = 0.501
 SPECIAL = [
     0.0,
     -0.0,
@@ -58,6 +59,27 @@ def test_error_is_within_the_stated_bound(target, name):
     np.testing.assert_array_equal(np.signbit(found[finite]), np.signbit(nearest[finite]))
     error = np.abs(found[finite] - exact[finite]) / np.spacing(np.abs(nearest[finite]))
     assert error.max() <= LARGEST_ERROR_ULP[name], x[finite][error.argmax()]
+
+
+def test_every_float16_gives_the_nearest_result_but_for_near_ties(target):
+    x = np.arange(2**16, dtype=np.uint16).view(np.float16)
+    functions = [getattr(T, name) for name in LARGEST_ERROR_ULP]
+
+    @T.prim_func
+    def main(X: T.Tensor(x.shape, "float16"), Y: T.Tensor((len(functions), x.size), "float16")):
+        with T.Kernel(T.ceildiv(x.size, 1027)) as b:
+            for row, function in enumerate(functions):
+                for i in T.Parallel(1027):
+                    Y[row, b * 1027 + i] = function(X[b * 1027 + i])
+
+    for name, found in zip(LARGEST_ERROR_ULP, tilery.compile(main, out_idx=[1])(x), strict=True):
+        with np.errstate(all="ignore"):
+            exact = evaluate.apply(name, [x.astype(np.float64)], dtypes.float64)
+            nearest = exact.astype(np.float16)
+            finite = np.isfinite(nearest)
+            error = np.abs(found[finite] - exact[finite]) / np.spacing(np.abs(nearest[finite]))
+        np.testing.assert_array_equal(found[~finite], nearest[~finite], name)
+        assert error.max() <= LARGEST_HALF_ERROR_ULP, name
 
 
 @pytest.mark.parametrize("half", [np.float16, ml_dtypes.bfloat16])
