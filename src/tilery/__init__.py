@@ -12,7 +12,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from tilery import abi, ir, language, layout, ptxsim, schedules, sparse
+    from tilery import abi, ir, language, layout, ops, ptxsim, schedules, sparse
     from tilery.arrays.device import DeviceArray
     from tilery.autotuner import autotune
     from tilery.compat import env, math, set_log_level, tvm
@@ -78,6 +78,7 @@ __all__ = [
     "load",
     "math",
     "next_power_of_2",
+    "ops",
     "par_compile",
     "ptxsim",
     "schedules",

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from functools import partial
-from typing import NamedTuple
 
 from tilery.arith import Analyzer, Linear
 from tilery.dtypes import DType
@@ -25,6 +24,7 @@ from tilery.ir import (
 from tilery.ir.effects import memory_read
 from tilery.ir.traversal import substitute
 from tilery.schedules.contraction import Contraction
+from tilery.schedules.gemm_sizes import gemm_sizes
 from tilery.schedules.machine import Machine
 from tilery.schedules.normalize.forms import ZERO, Axes, uses
 from tilery.schedules.tiling import (
@@ -40,40 +40,22 @@ from tilery.schedules.tiling import (
     loops,
     main_access,
     parallel,
-    power_of_two,
-    round_up,
     store,
     tile,
     when,
 )
-from tilery.settings import usable_cores
 
 # A last axis this long is tiled alone, since its tiles are then plain copies.
 _LONG_AXIS = 48
-_CPU_TILES = ((384, 512), (192, 512), (132, 512), (132, 256), (132, 128), (66, 128))
-_DYNAMIC_CPU_EDGE = 256
-_BLOCKS_PER_CORE = 4
-# What lowering may add to each tile, to align it.
-_ALIGNMENT_BYTES = 128
-
-
-class _Sizes(NamedTuple):
-    block_m: int
-    block_n: int
-    block_k: int
-    stages: int
 
 
 def gemm_kernel(product: Contraction, machine: Machine) -> Choice:
     (outer_rows, m_axes), (outer_columns, n_axes) = _tiled(product.rows), _tiled(product.columns)
     outer_depth, k_axes = _tiled(product.depth, keeps_dynamic=True)
     dtype = _operand_type(product)
-    spaces = Space(m_axes), Space(n_axes), Space(k_axes)
+    extents = Space(m_axes).size, Space(n_axes).size, Space(k_axes).size
     batch = Tiles.of(product.batch + outer_rows + outer_columns, 1, "bz")
-    if machine.is_gpu:
-        sizes = _gpu_sizes(spaces, dtype, machine)
-    else:
-        sizes = _cpu_sizes(spaces, batch.space.estimate, product.dtype, machine)
+    sizes = gemm_sizes(extents, batch.space.estimate, dtype, product.dtype, machine)
     rows, columns = Tiles.of(m_axes, sizes.block_m, "by"), Tiles.of(n_axes, sizes.block_n, "bx")
     depth = Tiles.of(k_axes, sizes.block_k, "ko")
 
@@ -108,50 +90,6 @@ def _operand_type(product: Contraction) -> DType:
     dtype = product.left.dtype
     is_native = (dtype.kind, product.dtype) in (("float", "float32"), ("int", "int32"))
     return dtype if dtype == product.right.dtype and is_native and dtype.bits <= 32 else product.dtype
-
-
-def _even(extent: int | None, most: int, step: int) -> int:
-    """The size of the fewest tiles that cover `extent`, with little to spare."""
-    if extent is None:
-        return most
-    return max(min(round_up(-(-extent // max(-(-extent // most), 1)), step), extent), 1)
-
-
-def _cpu_sizes(spaces: tuple[Space, Space, Space], batch: int, dtype: DType, machine: Machine) -> _Sizes:
-    m, n, k = spaces
-    panel = machine.cpu.vector_registers // 8 * machine.lanes(dtype)
-    # Larger tiles copy their operands less often, until a tile of each no longer fits in the cache.
-    most_k = machine.cache_bytes // (sum(_CPU_TILES[0]) * max(dtype.bytes, 4)) // 64 * 64
-    for most_m, most_n in _CPU_TILES:
-        most_m, most_n = (
-            _DYNAMIC_CPU_EDGE if each.size is None else most for each, most in ((m, most_m), (n, most_n))
-        )
-        if batch * -(-m.estimate // most_m) * -(-n.estimate // most_n) >= _BLOCKS_PER_CORE * usable_cores():
-            break
-    return _Sizes(_even(m.size, most_m, 6), _even(n.size, most_n, panel), _even(k.size, most_k, 8), 2)
-
-
-def _gpu_sizes(spaces: tuple[Space, Space, Space], dtype: DType, machine: Machine) -> _Sizes:
-    has_matrix_unit = machine.target.kind.startswith("cuda") and dtype.bits < 32
-    # Each thread keeps 128 sums for a matrix unit, and 32 otherwise.
-    edge = power_of_two(int(((128 if has_matrix_unit else 32) * machine.threads) ** 0.5))
-    most = (edge, edge, max(64 // dtype.bytes, 8))
-    least = (16, 16, max(32 // dtype.bytes, 8))
-    m, n, k = (
-        min(high, max(low, power_of_two(space.estimate)))
-        for space, low, high in zip(spaces, least, most, strict=True)
-    )
-    stages = 3 if machine.target.kind.startswith("cuda") else 1
-    while (
-        stages * ((m + n) * k * dtype.bytes + 2 * _ALIGNMENT_BYTES) > machine.shared_bytes and m * n * k > 1
-    ):
-        if stages > 2 or (stages > 1 and max(m, n) <= 64):
-            stages -= 1
-        elif k > 1 and (k > max(m, n) or (k > least[2] and max(m, n) <= 64)):
-            k //= 2
-        else:
-            m, n = (m // 2, n) if m >= n else (m, n // 2)
-    return _Sizes(m, n, k, stages)
 
 
 def _operand(

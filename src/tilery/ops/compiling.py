@@ -1,0 +1,28 @@
+"""One kernel for each program, target and set of compile-time arguments."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any
+
+from tilery.arrays import places
+from tilery.ir import PrimFunc
+from tilery.kernel import Kernel, compile
+from tilery.schedules.machine import Machine
+from tilery.targets import Target, TargetLike
+
+
+def resolve(target: TargetLike, array: Any) -> str:
+    """The spec of `target`. If nobody chose one, it is that of the device which holds `array`."""
+    if isinstance(target, str) and target != "auto":
+        return target
+    chosen = Target(target)
+    return (places.kind_of(array) or "cpu") if chosen.is_guess else str(chosen)
+
+
+@functools.cache
+def kernel_for(program: Callable[..., PrimFunc], spec: str, *arguments: Hashable) -> Kernel:
+    """`program(machine, *arguments)`, whose last parameter is its result."""
+    with Target(spec) as target:
+        return compile(program(Machine(target), *arguments), out_idx=[-1], target=target)

@@ -1,0 +1,125 @@
+"""Weights as 4-bit or 8-bit integers, packed as the kernels read them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tilery.arrays import places
+from tilery.errors import ArgumentError
+from tilery.kernel.transfer import to_device
+from tilery.ops.compiling import resolve
+from tilery.ops.kernels.quantized import PANEL, first_bit
+from tilery.ops.operands import describe, whole_number
+from tilery.targets import Target, TargetLike
+
+_DEFAULT_GROUP_SIZES = {4: 32, 8: 128}
+# The integer sums of a group then stay inside int32.
+_LARGEST_GROUP = 1 << 16
+# Weights are converted a piece at a time, so that the temporaries stay in the cache.
+_PIECE_ELEMENTS = 1 << 17
+_LOW_HALF = 0xFFFF
+
+
+@dataclass(frozen=True, eq=False)
+class QuantizedWeight:
+    """The result of `quantize`. A weight is `integer * scale + offset`, with the scale and offset of its group.
+
+    The layout is not a stored format. Rows come in panels, whose rows are neighbours in memory:
+    `words[panel, group, word, row]` holds 32 bits of integers, and `scales[panel, group, row]` two bfloat16.
+    """
+
+    shape: tuple[int, int]
+    bits: int
+    group_size: int
+    words: Any = field(repr=False)
+    scales: Any = field(repr=False)
+
+    @property
+    def nbytes(self) -> int:
+        return 4 * int(self.words.size + self.scales.size)
+
+    def dequantize(self, rows: Any = None) -> NDArray[np.float32]:
+        """The weights that the integers stand for, or only some `rows`, as for an embedding."""
+        n, k = self.shape
+        picked = np.arange(n) if rows is None else np.asarray(rows)
+        if picked.dtype.kind not in "iu" or ((picked < 0) | (picked >= n)).any():
+            raise ArgumentError(f"dequantize: rows must be integers from 0 to {n - 1}, but are {rows!r}")
+        panel, lane = np.divmod(picked.ravel(), PANEL)
+        words, scales = np.asarray(self.words)[panel, ..., lane], np.asarray(self.scales)[panel, :, lane]
+        integers = (words[..., None] >> _first_bits(self.bits) & (1 << self.bits) - 1).astype(np.float32)
+        scale, offset = (
+            each.view(np.float32)[..., None, None] for each in (scales & ~_LOW_HALF, scales << 16)
+        )
+        values = (integers * scale + offset).reshape(*picked.shape, scales.shape[1] * self.group_size)
+        return np.ascontiguousarray(values[..., :k])
+
+
+def quantize(
+    weight: Any, bits: int = 4, group_size: int | None = None, *, target: TargetLike = "auto"
+) -> QuantizedWeight:
+    """Round an (outputs, inputs) matrix to integers of 4 or 8 `bits`, and pack them on `target`'s device.
+
+    Each `group_size` neighbours of a row share a scale and an offset: by default 32 for 4 bits, and 128 for 8.
+    """
+    (n, k), _ = describe("quantize", "weight", weight, 2)
+    if not isinstance(bits, int) or bits not in _DEFAULT_GROUP_SIZES:
+        raise ArgumentError(f"quantize: bits must be 4 or 8, but is {bits!r}")
+    size = (
+        _DEFAULT_GROUP_SIZES[bits]
+        if group_size is None
+        else whole_number("quantize", "group_size", group_size, 8)
+    )
+    if size % 8 or size > _LARGEST_GROUP:
+        raise ArgumentError(
+            f"quantize: group_size must be a multiple of 8 up to {_LARGEST_GROUP}, but is {size}"
+        )
+    if not n * k:
+        raise ArgumentError(f"quantize: weight must not be empty, but has the shape {(n, k)}")
+    chosen, source = Target(resolve(target, weight)), places.host_copy(weight)
+    panels, groups = -(-n // PANEL), -(-k // size)
+    words, scales = _aligned((panels, groups, size * bits // 32, PANEL)), _aligned((panels, groups, PANEL))
+    step = max(_PIECE_ELEMENTS // (PANEL * k), 1)
+    for first in range(0, panels, step):
+        piece = source[first * PANEL : (first + step) * PANEL].astype(np.float32)
+        if piece.shape[0] % PANEL or k % size:
+            piece = np.pad(piece, ((0, -len(piece) % PANEL), (0, -k % size)), "edge")
+        grouped = np.ascontiguousarray(piece.reshape(-1, PANEL, groups, size).transpose(0, 2, 3, 1))
+        words[first : first + step], scales[first : first + step] = _packed(grouped, bits)
+    if chosen.is_gpu:
+        return QuantizedWeight((n, k), bits, size, to_device(words, chosen), to_device(scales, chosen))
+    return QuantizedWeight((n, k), bits, size, words, scales)
+
+
+def _packed(values: NDArray[np.float32], bits: int) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
+    """The words and the scales of `values[panel, group, element, row]`."""
+    levels = (1 << bits) - 1
+    with np.errstate(all="ignore"):
+        # Rounded outwards, so that no weight is clipped.
+        offset = _as_bfloat16(low := values.min(2), away_from_zero=low < 0)
+        scale = _as_bfloat16((values.max(2) - offset) / np.float32(levels), away_from_zero=True)
+    if not (np.isfinite(values).all() and np.isfinite(scale).all()):
+        raise ArgumentError("quantize: weight must be finite, but holds NaN, an infinity or a value near one")
+    steps = np.rint((values - offset[:, :, None]) / np.where(scale > 0, scale, np.float32(1))[:, :, None])
+    integers = steps.clip(0, levels).astype(np.int32).reshape(*values.shape[:2], -1, 32 // bits, PANEL)
+    words = np.bitwise_or.reduce(integers << _first_bits(bits)[:, None], axis=3)
+    return words, scale.view(np.int32) | offset.view(np.int32) >> 16 & _LOW_HALF
+
+
+def _first_bits(bits: int) -> NDArray[np.int32]:
+    return np.array([first_bit(position, bits) for position in range(32 // bits)], np.int32)
+
+
+def _as_bfloat16(values: NDArray[np.float32], away_from_zero: Any) -> NDArray[np.float32]:
+    carried: NDArray[np.int32] = values.view(np.int32) + np.int32(_LOW_HALF) * away_from_zero
+    return (carried & ~_LOW_HALF).view(np.float32)
+
+
+def _aligned(shape: tuple[int, ...]) -> NDArray[np.int32]:
+    """It starts at a cache line, so that no vector load straddles two."""
+    count = int(np.prod(shape))
+    memory = np.empty(count + 16, np.int32)
+    return memory[-memory.ctypes.data % 64 // 4 :][:count].reshape(shape)

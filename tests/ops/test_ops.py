@@ -1,0 +1,167 @@
+import math
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import tilery
+from tilery import ops
+from tilery.ops.compiling import kernel_for
+
+TOLERANCES = {np.float32: 2e-5, np.float16: 4e-3, ml_dtypes.bfloat16: 3e-2}
+
+
+def assert_close(actual, expected, dtype=np.float32):
+    assert (actual.dtype, actual.shape) == (dtype, expected.shape)
+    tolerance = TOLERANCES[dtype] * np.nanmax(np.abs(expected), initial=0)
+    np.testing.assert_allclose(actual.astype(np.float64), expected, rtol=0, atol=tolerance)
+
+
+def random(rng, *shape, dtype=np.float32):
+    return rng.standard_normal(shape).astype(dtype)
+
+
+def wide(*arrays):
+    return [array.astype(np.float64) for array in arrays]
+
+
+def softmax(x):
+    with np.errstate(invalid="ignore"):
+        powers = np.exp(x - x.max(-1, keepdims=True))
+    return powers / powers.sum(-1, keepdims=True)
+
+
+def attention(q, k, v, causal):
+    q, k, v = wide(q, *(np.repeat(each, q.shape[1] // k.shape[1], axis=1) for each in (k, v)))
+    scores = q @ k.swapaxes(-1, -2) / math.sqrt(q.shape[-1])
+    queries, keys = scores.shape[-2:]
+    return softmax(np.where(np.tri(queries, keys, keys - queries if causal else keys), scores, -np.inf)) @ v
+
+
+def test_matmul_follows_numpy_for_vectors_batches_and_empty_arrays(target, rng):
+    pairs = [((3, 21), (21, 35)), ((2, 10, 21), (21, 35)), ((21,), (21, 35)), ((0, 21), (21, 35))]
+    pairs += [((2, 5, 21), (21,)), ((2, 1, 5, 7), (3, 7, 9)), ((7,), (2, 7, 3)), ((2, 3, 0), (2, 0, 4))]
+    for shapes in pairs:
+        a, b = (rng.integers(-4, 5, shape).astype(np.float32) for shape in shapes)
+        np.testing.assert_array_equal(ops.matmul(a, b), a @ b, strict=True)
+
+
+@pytest.mark.parametrize("dtype, activation", [(np.float16, "gelu"), (ml_dtypes.bfloat16, "relu")])
+def test_linear_fuses_its_bias_and_activation_and_keeps_nan(target, rng, dtype, activation):
+    weight, bias = random(rng, 35, 40, dtype=dtype), random(rng, 35, dtype=dtype)
+    for rows in (2, 19):
+        x = random(rng, rows, 40, dtype=dtype)
+        x[1, 3] = np.nan
+        y = x.astype(np.float64) @ weight.astype(np.float64).T + bias.astype(np.float64)
+        expected = (
+            np.maximum(y, 0) if activation == "relu" else y * (1 + np.vectorize(math.erf)(y / 2**0.5)) / 2
+        )
+        assert_close(ops.linear(x, weight, bias, activation), expected, dtype)
+
+
+def test_rows_are_normalised_with_numpys_nan(target, rng):
+    x, weight, bias = random(rng, 2, 3, 38) + 3, random(rng, 38), random(rng, 38)
+    x[0, 1, 5] = np.nan
+    (exact,) = wide(x)
+    centred = exact - exact.mean(-1, keepdims=True)
+    assert_close(
+        ops.layer_norm(x, weight, bias),
+        centred / np.sqrt(exact.var(-1, keepdims=True) + 1e-5) * weight + bias,
+    )
+    assert_close(
+        ops.rms_norm(x, weight, 0.5), exact / np.sqrt((exact**2).mean(-1, keepdims=True) + 0.5) * weight
+    )
+    assert_close(ops.gated(x), exact[..., :19] / (1 + np.exp(-exact[..., :19])) * exact[..., 19:])
+    x[1, 0, 2], x[1, 1, 2], x[1, 2] = np.inf, -np.inf, -np.inf
+    assert_close(ops.softmax(x), softmax(x.astype(np.float64)))
+
+
+@pytest.mark.parametrize("dtype, causal", [(np.float32, True), (np.float16, False)])
+def test_attention_reads_slices_of_a_cache_with_one_kernel(target, rng, dtype, causal):
+    k, v = random(rng, 1, 2, 280, 24, dtype=dtype), random(rng, 1, 2, 280, 16, dtype=dtype)
+    k[:, :, 270:] = v[:, :, 270:] = np.nan
+    kernel_for.cache_clear()
+    for queries, keys in [(1, 270), (3, 3), (20, 140)]:
+        q = random(rng, 1, queries, 4, 24, dtype=dtype).swapaxes(1, 2)
+        q[0, 1, 0, 0] = np.nan
+        cached = k[:, :, :keys], v[:, :, :keys]
+        assert_close(ops.attention(q, *cached, causal), attention(q, *cached, causal), dtype)
+    assert kernel_for.cache_info().misses == 1
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_rope_turns_pairs_by_their_position(target, rng, interleaved):
+    x = random(rng, 2, 5, 3, 12).swapaxes(1, 2)
+    one, other = (np.s_[..., ::2], np.s_[..., 1::2]) if interleaved else (np.s_[..., :6], np.s_[..., 6:])
+    turned = (x[one] + 1j * x[other]) * np.exp(1j * np.outer(np.arange(4, 9), 100.0 ** (-np.arange(6) / 6)))
+    expected = np.empty(x.shape)
+    expected[one], expected[other] = turned.real, turned.imag
+    assert_close(ops.rope(x, *ops.rope_tables(9, 12, 100), 4, interleaved=interleaved), expected)
+
+
+@pytest.mark.parametrize("bits, group_size", [(4, 32), (4, 8), (8, 128)])
+def test_quantising_moves_a_weight_by_half_a_step_at_most(rng, bits, group_size):
+    weight = random(rng, 37, 150) * np.logspace(-20, 20, 37, dtype=np.float32)[:, None]
+    weight[3] = 0
+    packed = ops.quantize(weight, bits, group_size)
+    half_step = np.ptp(weight, axis=1, keepdims=True) / (2**bits - 1) / 2
+    assert (np.abs(packed.dequantize() - weight) <= 1.02 * half_step).all()
+    np.testing.assert_array_equal(packed.dequantize([36, 2]), packed.dequantize()[[36, 2]])
+
+
+@pytest.mark.parametrize(
+    "bits, dtype, rounds_x", [(4, np.float32, False), (8, np.float16, False), (4, np.float32, True)]
+)
+def test_quantized_linear_multiplies_by_the_rounded_weights(target, rng, bits, dtype, rounds_x):
+    packed, bias = ops.quantize(random(rng, 37, 72), bits, 32), random(rng, 37)
+    for rows in (2, 14):
+        x = random(rng, rows, 72, dtype=dtype)
+        x[1, 5] = np.nan
+        seen = x.astype(np.float32)
+        for group in np.split(seen, [32, 64], axis=1) if rounds_x else ():
+            step = np.abs(group).max(1, keepdims=True) / np.float32(127)
+            group[:] = np.rint(group / step) * step
+        expected = seen.astype(np.float64) @ packed.dequantize().T + bias
+        assert_close(ops.quantized_linear(x, packed, bias, int8_activations=rounds_x), expected, dtype)
+
+
+def test_device_arrays_stay_on_their_device(target, rng):
+    x = random(rng, 2, 3, 38)
+    y = ops.softmax(tilery.to_device(x))
+    assert isinstance(y, tilery.DeviceArray)
+    assert_close(y.numpy(), softmax(x.astype(np.float64)))
+
+
+def test_tensors_give_tensors(torch):
+    a, b = torch.randn(2, 3, 40).bfloat16(), torch.randn(35, 40).bfloat16()
+    torch.testing.assert_close(ops.matmul(a, b.T), (a.float() @ b.float().T).bfloat16())
+
+
+def zeros(*shape):
+    return np.zeros(shape, np.float32)
+
+
+@pytest.mark.parametrize(
+    "call, message",
+    [
+        (lambda: ops.softmax([1.0]), "x must be an array, but is of type list"),
+        (lambda: ops.softmax(np.zeros(3)), "but is of float64"),
+        (lambda: ops.matmul(zeros(2, 3), zeros(4, 5)), "inner sizes"),
+        (lambda: ops.matmul(zeros(2, 2, 3), zeros(3, 3, 5)), "do not broadcast"),
+        (lambda: ops.linear(zeros(2, 3), zeros(3, 5)), "x must have 5 elements"),
+        (lambda: ops.linear(zeros(2, 3), zeros(5, 3), zeros(4)), r"bias must have the shape \(5,\)"),
+        (lambda: ops.linear(zeros(2, 3), zeros(5, 3), activation="swish"), "'silu'"),
+        (lambda: ops.attention(zeros(1, 3, 2, 4), *zeros(2, 1, 2, 2, 4)), "multiple"),
+        (
+            lambda: ops.attention(zeros(1, 1, 3, 4), *zeros(2, 1, 1, 2, 4), causal=True),
+            "a key for each query",
+        ),
+        (lambda: ops.rope(zeros(1, 1, 3, 4), *ops.rope_tables(4, 4), 2), "cover 5 positions"),
+        (lambda: ops.quantize(zeros(2, 8), bits=3), "4 or 8"),
+        (lambda: ops.quantize(zeros(2, 8) + np.nan), "must be finite"),
+        (lambda: ops.quantized_linear(zeros(2, 8), zeros(2, 8)), "QuantizedWeight"),
+    ],
+)
+def test_bad_arguments_are_named(call, message):
+    with pytest.raises(tilery.ArgumentError, match=message):
+        call()
