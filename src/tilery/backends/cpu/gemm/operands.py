@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from dataclasses import dataclass, replace
 
@@ -29,6 +30,9 @@ from tilery.ir.effects import Access, accesses
 from tilery.ir.traversal import rewrite, walk
 from tilery.passes.tile_loops import accumulator_type, as_loops, bind_loaded_operands, element_at, serial_nest
 from tilery.targets.cpu import CpuModel
+
+# Panels compete for the same places in the cache, so each is given several lines at a time.
+_ROWS_TOGETHER = 8
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,8 +74,10 @@ class Packed:
         """Pack the two `axes` of `source`, rounding to `through` on the way."""
         _, depth, width = build.static_ints(self.buffer.shape)
         loops: Body = ()
+        together = math.gcd(depth, _ROWS_TOGETHER)
         for run in panels(self.columns, width):
-            panel, k, j = build.var("panel"), build.var("k"), build.var("j")
+            panel, rows, row, j = map(build.var, ("panel", "rows", "k", "j"))
+            k = row if self.transposed else build.call("add", build.call("mul", rows, together), row)
             number = build.call("add", panel, run.start // width)
             column = build.call("add", build.call("mul", number, width), j)
             load = BufferLoad(
@@ -79,10 +85,12 @@ class Packed:
             )
             value = build.cast(build.cast(load, through), self.buffer.dtype)
             store = BufferStore(self.buffer, (number, k, j), value, span=op.span)
-            extents = {panel: run.count, k: depth, j: run.size}
             # Follow the source's rows, which are what comes from afar.
-            order = (panel, j, k) if self.transposed else (k, panel, j)
-            loops += serial_nest(order, [build.index(extents[var]) for var in order], (store,), op.span)
+            if self.transposed:
+                nest = {panel: run.count, j: run.size, row: depth}
+            else:
+                nest = {rows: depth // together, panel: run.count, row: together, j: run.size}
+            loops += serial_nest(tuple(nest), [*map(build.index, nest.values())], (store,), op.span)
         return (Section(f"pack_{source.buffer.name}", loops, span=op.span),)
 
 

@@ -41,21 +41,21 @@ def _is_predictable(region: Region) -> bool:
 
 
 def prefetch_share(region: Region, step: Expr, steps: int) -> Body:
-    """The part of `region` that falls to `step`, of `steps` equal ones."""
+    """The part of `region` that falls to `step`, of `steps`: some whole rows, or a piece of one."""
     *outer, length = (extent for extent in build.static_ints(region.extents) if extent != 1)
     per_line = vectors.CACHE_LINE_BYTES // region.buffer.dtype.bytes
     # One line more than the row needs, since it may start anywhere in the first.
-    lines_per_row = -(-length // per_line) + 1
-    lines = math.prod(outer) * lines_per_row
-    share = -(-lines // steps)
-    each = build.var("line")
-    line = build.call("add", build.call("mul", step, share), each)
-    column = build.call("mul", build.call("floormod", line, lines_per_row), per_line)
-    offsets = [build.call("min", column, length - 1)]
-    row = build.call("floordiv", line, lines_per_row)
-    for extent in reversed(outer):
+    lines_per_row, rows = -(-length // per_line) + 1, math.prod(outer)
+    lines = -(-lines_per_row // max(steps // rows, 1))
+    pieces, height = -(-lines_per_row // lines), -(-rows // steps)
+    each, line = build.var("row"), build.var("line")
+    number = build.call("add", build.call("mul", build.call("floordiv", step, pieces), height), each)
+    place = build.call("add", build.call("mul", build.call("floormod", step, pieces), lines), line)
+    offsets, row = [build.call("mul", place, per_line)], number
+    for extent in reversed(outer[1:]):
         offsets.insert(0, build.call("floormod", row, extent))
         row = build.call("floordiv", row, extent)
-    address = vectors.prefetch(region.buffer, element_at(region, region.axes, offsets))
-    fetch = If(build.call("lt", line, lines), (address,))
-    return (For(each, build.index(0), build.index(share), (fetch,)),)
+    offsets[:0] = [row] * bool(outer)
+    fetch = vectors.prefetch(region.buffer, element_at(region, region.axes, offsets))
+    along = For(line, build.index(0), build.index(lines), (fetch,))
+    return (For(each, build.index(0), build.index(height), (If(build.call("lt", number, rows), (along,)),)),)
