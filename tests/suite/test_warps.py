@@ -103,7 +103,9 @@ def test_only_the_lanes_that_reach_an_operation_take_part(rng):
             for step in T.serial(X[t]):
                 if step == 2:
                     break
-                total += T.popcount(T.uint32(T.activemask()))
+                lanes = T.activemask()
+                if (lanes >> t % 32) & 1 != 0:
+                    total += T.uint32(T.popcount(lanes))
             S[t] = total
             Y[2, t] = S[THREADS - 1 - t]
             left = T.alloc_var(T.int32, init=t)

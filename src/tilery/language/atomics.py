@@ -5,7 +5,7 @@ from __future__ import annotations
 from tilery import ir
 from tilery.ir import Scope
 from tilery.language.buffers import Array, Point, Slice, suggested_name
-from tilery.language.diagnostics import builtin, describe, here, mistake, unsupported
+from tilery.language.diagnostics import builtin, describe, here, mistake
 from tilery.language.elementwise import consecutive
 from tilery.language.regions import elements, paired, point_of, region_of
 from tilery.language.scalars import Scalar, Symbol, converted, static_flag
@@ -136,7 +136,7 @@ def atomic_or(
         )
     previous = _previous(point) if static_flag(return_prev, "return_prev") else None
     _update(tracer, "bit_or", point, value, order, previous)
-    return previous and Symbol(previous)
+    return None if previous is None else Symbol(previous)
 
 
 def _previous(point: Point) -> ir.Var:
@@ -158,25 +158,26 @@ def atomic_store(dst: object, src: object, memory_order: object = "seq_cst") -> 
     _update(tracer, "exchange", point, src, order)
 
 
-def _add_consecutive(count: int, dst: object, value: object, return_prev: object) -> None:
+def _add_consecutive(count: int, dst: object, value: object, return_prev: object) -> Scalar | None:
     """Each element is updated in one step, as on a GPU, but not all of them together."""
     what = f"T.atomic_addx{count}"
-    tracer = current(what)
-    if static_flag(return_prev, "return_prev"):
-        raise unsupported(f"{what} with return_prev=True", "call T.atomic_add for each element")
-    sources = consecutive(value, count, f"the value of {what}")
-    values = [source.load() for source in sources]
-    for target, each in zip(consecutive(dst, count, f"the destination of {what}"), values, strict=True):
-        _update(tracer, "add", target, each, "relaxed")
+    tracer, wants_previous = current(what), static_flag(return_prev, "return_prev")
+    values = [source.load() for source in consecutive(value, count, f"the value of {what}")]
+    targets = consecutive(dst, count, f"the destination of {what}")
+    olds = [_previous(target) if wants_previous else None for target in targets]
+    for target, each, old in zip(targets, values, olds, strict=True):
+        _update(tracer, "add", target, each, "relaxed", old)
+    lanes = tuple(filter(None, olds))
+    return Scalar(ir.Call("vector", lanes, lanes[0].dtype.with_lanes(count), span=here())) if lanes else None
 
 
 @builtin
-def atomic_addx2(dst: object, value: object, return_prev: object = False) -> None:
+def atomic_addx2(dst: object, value: object, return_prev: object = False) -> Scalar | None:
     """Add the two elements from `value` on to those from `dst` on."""
-    _add_consecutive(2, dst, value, return_prev)
+    return _add_consecutive(2, dst, value, return_prev)
 
 
 @builtin
-def atomic_addx4(dst: object, value: object, return_prev: object = False) -> None:
+def atomic_addx4(dst: object, value: object, return_prev: object = False) -> Scalar | None:
     """Add the four elements from `value` on to those from `dst` on."""
-    _add_consecutive(4, dst, value, return_prev)
+    return _add_consecutive(4, dst, value, return_prev)

@@ -36,13 +36,10 @@ class _Update:
     op: str
 
     def emit(self, value: object) -> None:
-        """It counts once for each iteration of a parallel loop, or for each thread that has its own value."""
-        tracer, buffer = current("a reducer"), self.point.buffer
+        """It counts once for each iteration of a parallel loop, and elsewhere once for each thread."""
+        buffer = self.point.buffer
         operand, indices = converted(value, buffer.dtype, "an update"), self.point.index_exprs()
-        if tracer.innermost(Kind.PARALLEL) or any(map(tracer.varies_by_thread, (operand, *indices))):
-            tracer.emit(ir.Atomic(self.op, buffer, indices, operand, span=here()))
-        else:
-            self.point.store(Scalar(build.call(self.op, self.point.load().expr, operand)))
+        current("a reducer").emit(ir.Atomic(self.op, buffer, indices, operand, span=here()))
 
     def operand_of(self, value: Expr) -> Expr | None:
         """The `x` for which `value` is `op(element, x)`."""
@@ -62,16 +59,25 @@ class _Update:
 
 
 class Reducer(Array):
-    __slots__ = ("op",)
+    __slots__ = ("is_finalized", "op")
     op: str
+    is_finalized: bool
 
     def __setitem__(self, key: object, value: object) -> None:
         target = self[key]
         if isinstance(target, Scalar) and isinstance(value, Scalar):
             update = _Update(point_of(target, "a reducer"), self.op)
-            if (operand := update.operand_of(value.expr)) is not None:
+            operand = update.operand_of(value.expr)
+            if operand is not None and not self._is_plain_store((operand, *update.point.index_exprs())):
                 return update.emit(Scalar(operand))
         super().__setitem__(key, value)
+
+    def _is_plain_store(self, parts: tuple[Expr, ...]) -> bool:
+        """Whether all threads alike adjust a finished result."""
+        tracer = current("a reducer")
+        return self.is_finalized and not (
+            tracer.innermost(Kind.PARALLEL) or any(map(tracer.varies_by_thread, parts))
+        )
 
 
 @builtin
@@ -81,7 +87,7 @@ def alloc_reducer(shape: object, dtype: object, op: str = "sum", replication: ob
     if not isinstance(replication, str | None) or replication not in (None, "all", "none"):
         raise mistake(f"replication cannot be {replication!r}", 'leave it out, or pass "all" or "none"')
     reducer = Reducer(alloc_fragment(shape, dtype).buffer)
-    reducer.op = _OPERATORS[op]
+    reducer.op, reducer.is_finalized = _OPERATORS[op], False
     if op.startswith("bit") and reducer.dtype.is_float:
         raise mistake(f"a {op} reducer holds integers, not {reducer.dtype}", "give it an integer dtype")
     if op == "sum" and reducer.dtype.kind == "bool":
@@ -115,5 +121,7 @@ def reducer_update(element: object, value: object) -> None:
 def finalize_reducer(reducer: object, dst: object = None, batch: object = 1) -> None:
     """Copy the result to `dst`. Without that, the reducer itself is to be read."""
     _operator_of(reducer, getattr(reducer, "buffer", None), "T.finalize_reducer")
+    if isinstance(reducer, Reducer):
+        reducer.is_finalized = True
     if dst is not None:
         tile_ops.copy(reducer, dst)

@@ -176,10 +176,15 @@ class _DevicePrinter(CpuPrinter):
         scalars = [param for param in definition.body.params if isinstance(param, Var)]
         parameters: list[str] = []
         known: dict[Var, str] = {}
+        # Accesses through a restricted pointer may be moved across an acquire or a release.
+        is_ordered = any(
+            isinstance(node, Atomic) and node.order != "relaxed" for node in walk(definition.body)
+        )
         for binding, buffer in zip(definition.buffers, buffers, strict=True):
             name = self.declare(buffer.data)
             const = "const " if binding.visibility == "read" else ""
-            parameters.append(f"{const}{self.type_name(binding.dtype)} *restrict {name}")
+            qualifier = "" if is_ordered and not const else "restrict "
+            parameters.append(f"{const}{self.type_name(binding.dtype)} *{qualifier}{name}")
             if binding.has_extended_meta:
                 meta = self.names.take(f"{name}_meta")
                 parameters.append(f"const int64_t *{meta}")

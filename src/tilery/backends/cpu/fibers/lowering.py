@@ -60,7 +60,8 @@ def run_as_fibers(func: PrimFunc) -> PrimFunc:
     common = gatherer.body(launch.body, np.ones(math.prod(launch.threads), bool))
 
     moved = build.buffer("moved", (), dtypes.bool_, Scope.VAR)
-    resumable, turns = Resumable(table, moved), []
+    resumable = Resumable(table, moved)
+    turns: Body = ()
     for number, group in enumerate(fibers):
         own = _of_fiber(replace(launch, body=common), group, {gatherer.fiber: build.index(number)})
         own = replace(own, body=rewrite(own.body, Signals(launch, table, number).rule))

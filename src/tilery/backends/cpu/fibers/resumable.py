@@ -135,7 +135,8 @@ class Resumable:
         return (*ahead, *([If(self._is_running, tuple(guarded), span=guarded[0].span)] if guarded else ()))
 
     def _waiting(self, node: Stmt) -> Body:
-        first, before = self._places + 1, ()
+        first = self._places + 1
+        before: Body = ()
         if isinstance(node, Evaluate):
             inner = self._wait(node)
         elif isinstance(node, If):

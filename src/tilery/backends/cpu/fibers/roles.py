@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import reduce
 from itertools import pairwise
@@ -149,7 +149,7 @@ class Gatherer:
         all_here = build.all_of(
             build.call("ge", table.load(first + n, 0), table.load(own, 0)) for n in members
         )
-        return table.increment(own, 0), wait_until(all_here, Reason.ROLES, like and like.span)
+        return table.increment(own, 0), wait_until(all_here, Reason.ROLES, like.span if like else None)
 
     def _between_meetings(self, body: Body, threads: Array, like: Stmt) -> Body:
         meeting = self._meeting(threads, like)
@@ -281,7 +281,7 @@ class Gatherer:
         return (For(turn, build.index(0), turns, (iteration,), span=loop.span),)
 
 
-def unravelled(number: Expr, axes: list[tuple[Var, Expr]]) -> dict[Var, Expr]:
+def unravelled(number: Expr, axes: Sequence[tuple[Var, Expr]]) -> dict[Var, Expr]:
     """`axes` has the fastest first."""
     indices = {}
     for var, extent in axes:

@@ -68,7 +68,7 @@ class Scheduler:
         self._watches = self._new_watches()
 
     def _new_watches(self) -> list[Watch]:
-        watches = {}
+        watches: dict[int, Watch] = {}
         for view in self._host.views.values():
             if view.buffer.data in self._written:
                 history = view.storage.history
