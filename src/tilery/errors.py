@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import linecache
+import os
+import sys
 from typing import Any, NamedTuple
 
 __all__ = [
@@ -38,6 +40,15 @@ class Span(NamedTuple):
 def remember_lines(file: str, text: str) -> None:
     """Have the spans of `file` quote `text`, whether or not a file of that name holds it."""
     linecache.cache[file] = (len(text), None, [f"{line}\n" for line in text.split("\n")], file)
+
+
+def levels_to_user() -> int:
+    """The `stacklevel` of the first frame outside Tilery, for a warning from this function's caller."""
+    package = os.path.dirname(__file__) + os.sep
+    frame, level = sys._getframe(1), 1
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(package):
+        frame, level = frame.f_back, level + 1
+    return level
 
 
 class TileryError(Exception):

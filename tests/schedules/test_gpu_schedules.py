@@ -53,6 +53,13 @@ def test_a_bare_target_warns_once_and_uses_its_default(no_device, spec, assumed)
     assert fits.values["stages_vector"] and not is_too_long.values["stages_vector"]
 
 
+@pytest.mark.parametrize("kind", ["rocm", "metal", "opencl", "vulkan"])
+def test_compiling_for_a_bare_target_warns_once_at_the_users_line(no_device, kind):
+    with pytest.warns(tilery.TileryWarning, match="max_shared_memory_per_block") as caught:
+        tilery.compile(nests.scale_rows(2, 2)[0], target=kind)
+    assert [each.filename for each in caught] == [__file__]
+
+
 def test_the_limit_comes_from_the_spec_then_the_device_then_the_architecture(no_device, monkeypatch):
     def stages(spec):
         return explain(nests.gemv(8, 20_000)[0], spec).values["stages_vector"]

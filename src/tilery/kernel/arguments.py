@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import difflib
 import itertools
-import os
-import sys
 import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -19,14 +17,12 @@ from tilery.arrays.scalars import to_scalar
 from tilery.backends.executor import check_sizes
 from tilery.backends.gpu.host.views import DeviceView
 from tilery.backends.plan_text import sizes_text
-from tilery.errors import ArgumentError, TileryWarning
+from tilery.errors import ArgumentError, TileryWarning, levels_to_user
 from tilery.ir import Buffer
 from tilery.kernel.absent import stand_in
 from tilery.targets import Target
 
 Aliases = tuple[tuple[int, ...], ...]
-
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 class Checked(NamedTuple):
@@ -155,7 +151,7 @@ class ArgumentChecker:
 
     def _warn_once(self, kind: str, message: str) -> None:
         if kind not in self._warned:
-            warnings.warn(f"{self._plan.name}: {message}", TileryWarning, stacklevel=_levels_to_user())
+            warnings.warn(f"{self._plan.name}: {message}", TileryWarning, stacklevel=levels_to_user())
             self._warned.add(kind)
 
     def _wrong_count(self, count: int, kwargs: Mapping[str, Any]) -> ArgumentError:
@@ -215,11 +211,3 @@ def _check_writable(array: NDArray[Any], flaw: str | None) -> None:
         raise Unusable(f"is written by the kernel, so it must be usable in place, but {flaw}")
     if dense.overlaps_itself(array):
         raise Unusable("is written by the kernel, so its elements must be distinct, but some overlap")
-
-
-def _levels_to_user() -> int:
-    """The `stacklevel` of the first frame outside Tilery, for a warning from this function's caller."""
-    frame, level = sys._getframe(1), 1
-    while frame.f_back is not None and frame.f_code.co_filename.startswith(_PACKAGE):
-        frame, level = frame.f_back, level + 1
-    return level

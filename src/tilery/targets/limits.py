@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from tilery.drivers.devices import attached
-from tilery.errors import TileryWarning
+from tilery.errors import TileryWarning, levels_to_user
 
 
 class Limits(NamedTuple):
@@ -54,17 +54,20 @@ def known_limit(name: str, kind: str, options: Mapping[str, int | str]) -> int |
     return getattr(ARCHITECTURES.get(str(options.get("arch"))), name, None)
 
 
+def safe_limit(name: str, kind: str, options: Mapping[str, int | str]) -> int:
+    """The known value, or else one that any device of the kind has."""
+    return known_limit(name, kind, options) or int(getattr(_ASSUMED.get(kind, _ASSUMED_OF_ANY_GPU), name))
+
+
 def resolve_limit(name: str, kind: str, options: Mapping[str, int | str]) -> int:
     """The known value, or else a safe one with a warning."""
-    if (known := known_limit(name, kind, options)) is not None:
-        return known
-    value: int = getattr(_ASSUMED.get(kind, _ASSUMED_OF_ANY_GPU), name)
-    if (kind, name) not in _warned:
+    value = safe_limit(name, kind, options)
+    if known_limit(name, kind, options) is None and (kind, name) not in _warned:
         _warned.add((kind, name))
         warnings.warn(
             f"the {kind} target does not give {name}, so {value} is assumed; "
             f'set it with "{kind} -{name}=VALUE"',
             TileryWarning,
-            stacklevel=4,
+            stacklevel=levels_to_user(),
         )
     return value

@@ -41,7 +41,7 @@ class CudaBackend(GpuBackend):
         return GpuModel(
             name=self.target.kind,
             max_shared_bytes=self.target.max_shared_memory_per_block,
-            max_threads=self.target.max_threads_per_block,
+            max_threads=self.max_threads,
             warp_size=32,
             vector_bytes=16,
             has_named_barriers=True,

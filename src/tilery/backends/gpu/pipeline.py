@@ -66,7 +66,8 @@ def check_threads(func: PrimFunc, model: GpuModel) -> PrimFunc:
         raise CompileError(
             f"this kernel has {count} threads in a block, but max_threads_per_block is "
             f"{model.max_threads} on {model.name}",
-            hint="pass fewer as threads= to T.Kernel",
+            hint="pass fewer as threads= to T.Kernel; or, if the device has more, "
+            f'say so with "{model.name} -max_threads_per_block=VALUE"',
             span=launch.span,
         )
     check_thread_memory(launch, model.name)

@@ -31,7 +31,7 @@ class PortableBackend(GpuBackend):
 
     def model(self) -> GpuModel:
         target = self.target
-        shared_bytes, threads = target.max_shared_memory_per_block, target.max_threads_per_block
+        shared_bytes, threads = target.max_shared_memory_per_block, self.max_threads
         return GpuModel(target.kind, shared_bytes, threads, self.warp_size(), vector_bytes=16)
 
     def passes(self, launch: PrimFunc, model: GpuModel) -> list[Pass]:

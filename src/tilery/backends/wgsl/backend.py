@@ -33,7 +33,7 @@ class WgslBackend(GpuBackend):
         return GpuModel(
             target.kind,
             target.max_shared_memory_per_block,
-            target.max_threads_per_block,
+            self.max_threads,
             vector_bytes=16,
             index_bits=32,
             casts_pointers=False,

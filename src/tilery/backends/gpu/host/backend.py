@@ -21,6 +21,7 @@ from tilery.ir import Buffer, PrimFunc
 from tilery.ir.traversal import walk
 from tilery.ir.waits import is_grid_barrier
 from tilery.passes.runner import Pass
+from tilery.targets.limits import safe_limit
 
 
 class GpuBackend:
@@ -30,6 +31,11 @@ class GpuBackend:
     def __init__(self, options: CompileOptions) -> None:
         self.options = options
         self.target = options.target
+
+    @property
+    def max_threads(self) -> int:
+        """With no warning where it is assumed, since it only ever refuses a kernel, and then says so."""
+        return safe_limit("max_threads_per_block", self.target.kind, self.target.options)
 
     # What a back end supplies
 
