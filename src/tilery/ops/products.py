@@ -66,7 +66,7 @@ def matmul(a: Any, b: Any, *, target: TargetLike = "auto") -> Any:
 def linear(
     x: Any, weight: Any, bias: Any = None, activation: str | None = None, *, target: TargetLike = "auto"
 ) -> Any:
-    """`activation(x @ weight.T + bias)` as one kernel. `weight` is (outputs, inputs), and may be quantised."""
+    """`activation(x @ weight.T + bias)` as one kernel. `weight` is (outputs, inputs), perhaps quantised."""
     if isinstance(weight, QuantizedWeight):
         return quantized_linear(x, weight, bias, activation, target=target)
     (n, k), weight_dtype = describe("linear", "weight", weight, 2)
@@ -112,7 +112,7 @@ def _check_layer(
     shape, dtype = describe(op, "x", x)
     if shape[-1] != k:
         raise ArgumentError(
-            f"{op}: x must have {k} elements on its last axis, as the weight {(n, k)} has, but has the shape {shape}",
+            f"{op}: x must have {k} elements in a row, like the weight {(n, k)}, but has the shape {shape}",
             hint="a weight is (outputs, inputs)",
         )
     if activation is not None:

@@ -26,7 +26,7 @@ _LOW_HALF = 0xFFFF
 
 @dataclass(frozen=True, eq=False)
 class QuantizedWeight:
-    """The result of `quantize`. A weight is `integer * scale + offset`, with the scale and offset of its group.
+    """The result of `quantize`. A weight is `integer * scale + offset`, with its group's scale and offset.
 
     The layout is not a stored format. Rows come in panels, whose rows are neighbours in memory:
     `words[panel, group, word, row]` holds 32 bits of integers, and `scales[panel, group, row]` two bfloat16.
@@ -63,7 +63,7 @@ def quantize(
 ) -> QuantizedWeight:
     """Round an (outputs, inputs) matrix to integers of 4 or 8 `bits`, and pack them on `target`'s device.
 
-    Each `group_size` neighbours of a row share a scale and an offset: by default 32 for 4 bits, and 128 for 8.
+    Each `group_size` neighbours of a row share a scale and an offset: by default 32, or 128 for 8 bits.
     """
     (n, k), _ = describe("quantize", "weight", weight, 2)
     if not isinstance(bits, int) or bits not in _DEFAULT_GROUP_SIZES:

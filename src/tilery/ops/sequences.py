@@ -69,7 +69,7 @@ def rope_tables(
 def rope(
     x: Any, cos: Any, sin: Any, offset: int = 0, *, interleaved: bool = False, target: TargetLike = "auto"
 ) -> Any:
-    """Turn pairs of the last axis of (batch, heads, sequence, dim) by the angles of positions from `offset` on.
+    """Turn pairs in (batch, heads, sequence, dim) by the angles of the positions from `offset` on.
 
     Element `j` pairs with `j + dim // 2`, or, if `interleaved`, `2 * j` pairs with `2 * j + 1`.
     """

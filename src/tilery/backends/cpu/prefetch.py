@@ -69,7 +69,11 @@ class _Prefetcher(ScopedRewriter):
         known = throughout((node,), known)
         slowest = max(loops, key=lambda loop: cost(loop, {}))
         alike = (loop for loop in loops if (loop.start, loop.stop) == (slowest.start, slowest.stop))
-        rows = {(row.access.buffer, row.indices): row for loop in alike for row in _rows(node, loop, known)}
+        rows = {
+            (row.access.buffer, substitute(row.indices, {loop.var: slowest.var})): row
+            for loop in alike
+            for row in _rows(node, loop, known)
+        }
         if sum(row.size_bytes >= _PAGE_BYTES for row in rows.values()) > len({key[0] for key in rows}):
             return node  # Several long rows of one array at once keep the memory busy by themselves.
         fetches = dict.fromkeys(_later_row(row, node.var, slowest.var) for row in rows.values())

@@ -94,8 +94,8 @@ def quantized_linear(machine, dtype, bias_dtype, n, k, bits, group, rounds_x, ac
             block_panels = max(_CPU_BLOCK_WEIGHTS // (PANEL * k), 1)
         firsts = list(range(0, PANEL, lanes))
         with T.Kernel(T.ceildiv(panels, block_panels), T.ceildiv(m, block_rows), threads=threads) as (bx, by):
-            parts = T.alloc_shared((shares, PANEL), T.float32)
-            results = T.alloc_fragment((PANEL,), T.float32)
+            parts = T.alloc_shared((shares, len(firsts), lanes), T.float32)
+            results = T.alloc_fragment((len(firsts), lanes), T.float32)
             for p in range(bx * block_panels, T.min((bx + 1) * block_panels, panels)):
                 for row in range(by * block_rows, T.min((by + 1) * block_rows, m)):
                     for share, j in T.Parallel(shares, lanes):
@@ -111,10 +111,11 @@ def quantized_linear(machine, dtype, bias_dtype, n, k, bits, group, rounds_x, ac
                                 product = T.float32(each) * steps[row, g] if rounds_x else each
                                 _add(total, product * scale + sums[row, g] * offset)
                         for first, total in zip(firsts, totals, strict=True):
-                            parts[share, first + j] = total
+                            parts[share, first // lanes, j] = total
                     T.reduce_sum(parts, results, dim=0)
-                    for j in T.Parallel(PANEL):
-                        y[row, p * PANEL + j] = finished(results[j], bias, p * PANEL + j)
+                    for i, j in T.Parallel(len(firsts), lanes):
+                        column = p * PANEL + i * lanes + j
+                        y[row, column] = finished(results[i, j], bias, column)
 
     @T.macro
     def by_tiles(x, words, scales, bias, y):

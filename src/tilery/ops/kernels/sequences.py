@@ -27,7 +27,7 @@ def _attention_tile(machine, dtype, dim, value_dim):
 
 
 def attention(machine, dtype, dim, value_dim, causal):
-    """An online softmax over tiles of keys (Dao, "FlashAttention-2", 2023). `scale` is positive, in base 2."""
+    """An online softmax over the keys (Dao, "FlashAttention-2", 2023). `scale` is positive, in base 2."""
     batch, heads, kv_heads, queries, keys = T.dynamic("batch, heads, kv_heads, queries, keys")
     # Whole matrix instructions: what lies past the end of an axis reads as 0.
     depth, width = (-(-each // 16) * 16 if machine.is_gpu else each for each in (dim, value_dim))

@@ -54,7 +54,7 @@ from tilery.schedules.tiling import (
 )
 
 _CPU_BLOCK_ELEMENTS = 1 << 15
-_CPU_STRIP_BYTES = 4096
+_CPU_STRIP_BYTES = 8192
 _ELEMENTS_PER_THREAD = 4
 _MOST_KEPT_PER_THREAD = 32
 
@@ -132,6 +132,8 @@ def _rows_together(work: Fused, runs_across_rows: bool, machine: Machine) -> Cho
 
     def over(axes: Axes, make: Callable[[Point], Body]) -> Body:
         axes = _ordered(axes, work)
+        if not machine.is_gpu:
+            return loops(axes, loop(i, rows.length, make(rows.at(i))))
         if width == 1:
             return loops(axes, parallel({i: height}, when([rows.holds(i)], make(rows.at(i)))))
         steps = Tiles.of(axes, width, "ko")
@@ -204,7 +206,10 @@ def _tile_sizes(work: Fused, runs_across_rows: bool, machine: Machine) -> tuple[
         else:
             height, width = 1, threads * _ELEMENTS_PER_THREAD
         per_row = sum(round_up(height * step.var.dtype.bytes, 16) for step in work.steps)
-        if threads == 1 or per_row + machine.reduction_bytes(threads, widest) <= machine.shared_bytes:
+        # Some targets cannot reuse the memory of one dtype for another.
+        dtypes = {fold.var.dtype for fold in work.folds}
+        exchanged = sum(machine.reduction_bytes(threads, dtype) for dtype in dtypes)
+        if threads == 1 or per_row + exchanged <= machine.shared_bytes:
             return height, width, threads
         threads //= 2
 
