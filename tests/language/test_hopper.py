@@ -76,7 +76,7 @@ def test_every_form_reads_back():
         ("T.wgmma_gemm(S, S, F)", "cuda -arch=sm_90", "wgmma.mma_async, which CUDA has on sm_90a"),
         ("T.tma_copy(S, A)", "cuda -arch=sm_89", "cp.async.bulk.tensor"),
         ("T.async_copy(A, S)", "cuda -arch=sm_75", "cp.async, which CUDA has on sm_80 or later"),
-        ("bar = T.alloc_barrier(1)", "cpu", "mbarrier.init"),
+        ("bar = T.alloc_barrier(1)", "opencl", "mbarrier.init"),
         ("T.sync_threads(1, 64)", "opencl", "bar.sync"),
     ],
 )

@@ -15,6 +15,7 @@ def test_the_other_atomics(rng):
         Words: T.Tensor(4, T.int32),
         Halves: T.Tensor(6, T.float16),
         Seen: T.Tensor(5, T.float16),
+        Pairs: T.Tensor((5, 2), T.float32),
     ):
         with T.Kernel(5, threads=32) as b:
             for i in T.Parallel(2):
@@ -27,14 +28,17 @@ def test_the_other_atomics(rng):
                 T.atomic_add(Words[2], T.atomic_load(Words[3], memory_order="acquire"))
                 T.atomic_store(Halves[b], T.atomic_load(Halves[b]) + 0.5)
                 Seen[b] = T.atomic_load(Halves[b + 5])
+                Seen[b] += T.extract_lane(T.atomic_addx2(Pairs[b, 0], X[b, 0], return_prev=True), 1)
 
     x, sums, words = small(rng, (5, 8)), np.zeros((2, 8), np.float32), np.int32([64, 1, 0, 3])
     halves, seen = np.arange(6, dtype=np.float16), np.ones(5, np.float16)
-    update(x, sums, words, halves, seen)
+    pairs = np.arange(10, dtype=np.float32).reshape(5, 2)
+    update(x, sums, words, halves, seen, pairs)
+    assert_same(pairs - x[:, :2], np.arange(10, dtype=np.float32).reshape(5, 2))
     assert_same(sums, x.sum(0) * np.ones((2, 1), np.float32))
     assert words.tolist() == [95, 7, 15, 3]
     assert halves.tolist() == [0.5, 1.5, 2.5, 3.5, 4.5, 5]
-    assert seen.tolist() == [5, 0, 0, 0, 0]
+    assert seen.tolist() == [6, 3, 5, 7, 9]
 
 
 def test_reducers_in_both_styles(rng):
@@ -49,6 +53,8 @@ def test_reducers_in_both_styles(rng):
             T.fill(tops, -99)
             for _ in T.Parallel(8):
                 ones[0] += 1
+            if T.get_thread_binding() < 5:
+                ones[0] += 100
             for k in T.serial(3):
                 for i, j in T.Parallel(6, 20):
                     rows[i] += X[k, i, j]
@@ -56,6 +62,7 @@ def test_reducers_in_both_styles(rng):
                         tops[j] = T.max(tops[j], X[k, i, j])
             for each in (ones, rows, tops):
                 T.finalize_reducer(each)
+            ones[0] += 10
             Y[0, 0] = ones[0]
             T.copy(rows, Y[1, :6])
             T.copy(tops, Y[2, :])
@@ -76,7 +83,7 @@ def test_reducers_in_both_styles(rng):
     x, y = small(rng, (3, 6, 20), "int32"), np.zeros((6, 20), np.int32)
     reduce(x, y)
     expected = [
-        [8],
+        [518],
         x.sum((0, 2)),
         np.delete(x, 2, 1).max((0, 1)),
         [1000 + x.sum()],

@@ -44,6 +44,7 @@ _SIGNATURES = """
     cuStreamWaitEvent:ppu cuEventCreate:pu cuEventRecord:pp cuEventSynchronize:p cuEventElapsedTime:ppp
     cuEventDestroy:p cuModuleLoadData:pp cuModuleGetFunction:pps cuFuncGetAttribute:pip
     cuFuncSetAttribute:pii cuLaunchKernel:puuuuuuuppp cuLaunchKernelEx:pppp
+    cuLaunchCooperativeKernel:puuuuuuupp
     cuTensorMapEncodeTiled:piupppppiiii
 """
 _NEEDS_NO_CONTEXT = re.compile(r"cu(Init|GetError|Device|CtxGetCurrent|CtxPush|Pointer)")
@@ -286,6 +287,9 @@ class FakeCuda:
     def cuLaunchKernel(self, function, *rest):
         assert not rest[9]
         self._launch(self._objects[function], rest[:3], rest[3:6], rest[6], rest[7], rest[8], None)
+
+    def cuLaunchCooperativeKernel(self, function, *rest):
+        self.cuLaunchKernel(function, *rest, None)
 
     def cuLaunchKernelEx(self, config, function, parameters, extra):
         sizes, attribute = _get(config, c_uint, 7), _get(config + 40)

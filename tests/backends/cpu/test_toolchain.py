@@ -25,6 +25,8 @@ def test_the_runtime_and_kernels_build_with(compiler, tmp_path):
         a, b = (rng.integers(-4, 5, shape).astype(np.float16) for shape in [(70, 50), (50, 90)])
         c = tilery.compile(programs.matmul(70, 90, 50, "float16"), [2], target="cpu")(a, b)
         assert (c == a.astype(np.float32) @ b.astype(np.float32)).all()
+        from support.specialised import specialised_matmul
+        assert (tilery.compile(specialised_matmul(70, 90, 50), [2], target="cpu")(a, b) == c).all()
         y = tilery.compile(programs.softmax(70, 90), [1], target="cpu")(c / 20)
         np.testing.assert_allclose(y, np.exp(c / 20) / np.exp(c / 20).sum(1, keepdims=True), rtol=1e-5)
         """,

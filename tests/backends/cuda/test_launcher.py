@@ -74,6 +74,22 @@ def test_host_arrays_are_copied_there_and_back_and_nothing_leaks(gpu):
     assert gpu.loaded == ["cubin"] and not gpu.own
 
 
+def test_a_kernel_with_a_grid_barrier_is_launched_cooperatively(gpu):
+    @T.prim_func
+    def swap(X: T.Tensor(2)):
+        with T.Kernel(2, threads=32) as b:
+            other = X[1 - b]
+            T.sync_grid()
+            X[b] = other
+
+    kernel, x = tilery.compile(swap, target="cuda"), floats(2)
+    kernel(x)
+    assert x.tolist() == [1, 0]
+    gpu.failures["cuLaunchCooperativeKernel"] = 720
+    with pytest.raises(tilery.TileryError, match="all 2 blocks to fit at once"):
+        kernel(x)
+
+
 def test_tensors_run_on_their_device_and_current_stream_and_nothing_waits(gpu, tensor, torch):
     kernel = tilery.compile(axpy, out_idx=[3], target="cuda")
     for ordinal, stream, a in [(1, 0x50, 2.0), (1, 0x60, 2.0), (0, 0, 2.0), (0, 0, -0.5)]:

@@ -43,8 +43,8 @@ def pipeline(launch: PrimFunc, model: GpuModel, arch: str, pass_configs: Mapping
     )
     has_producer = arch == "sm_90a" and not any(map(pass_configs.get, _WITHOUT_PRODUCER))
     tile_passes = [
-        track_lanes,
         *[shared.bound(add_producer_warp, model=model)] * (has_producer and has_barriers),
+        track_lanes,  # A producer warp must not be counted at the block's barrier.
         *[shared.bound(pipeline_copies, model=model)] * (generation >= 80 and has_barriers),
         *[shared.bound(lower_transfers, model=model)] * (generation >= 90),
         *[copy_by_panels] * tensor_cores.has_wgmma,

@@ -262,7 +262,9 @@ def _synchronises_by_hand(node: Node) -> bool:
         return not node.is_plain
     if isinstance(node, Gemm):
         return node.is_async
-    return has_effect(node) and not getattr(node, "op", "").startswith(("sync_threads", "sync_warp", "shfl_"))
+    return has_effect(node) and not getattr(node, "op", "").startswith(
+        ("sync_threads", "sync_warp", "shfl_", "warp_")
+    )
 
 
 def _without(body: Body, copies: Collection[Stmt]) -> Body:
