@@ -94,6 +94,10 @@ PRODUCTS = {
     "in tiles already": """
         for io, ko, ii, j, ki in T.grid(2, 3, 2, 4, 2):
             C[io * 2 + ii, j] += A[io * 2 + ii, ko * 2 + ki] * B[ko * 2 + ki, j]""",
+    "one counter for the result": """
+        for p, k in T.grid(12, 5): C[p // 4, p % 4] += A[p // 4, k] * B[k, p % 4]""",
+    "divided": """
+        for i, j, k in T.grid(3, 4, 5): C[i, j] += A[i, k] * B[k, j] / 4 / (1 << i)""",
     "a convolution": """
         for i, j, r, c in T.grid(3, 4, 2, 2): C[i, j] += A[i + r - 1, c] * B[r * 2 + c, j]""",
 }
@@ -174,6 +178,42 @@ def test_a_dynamic_batch_may_have_any_size(transpose_b, rng):
     kernel = tilery.compile(func, [-1], target="cpu")
     for batch in (0, 1, 5, 16, 17, 300):
         nests.check(kernel, func, reference, rng, m=batch)
+
+
+def test_flat_indices_with_run_time_strides_take_their_rules(rng):
+    m, n, _ = DYNAMIC
+
+    @T.prim_func
+    def flat(A: T.Tensor((m, n)), B: T.Tensor((n * m,)), C: T.Tensor((m * m,)), D: T.Tensor((m * n,))):
+        for p in range(m * n):
+            B[p % n * m + p // n] = A[p // n, p % n]
+        for i, j, k in T.grid(m, m, n):
+            C[i * m + j] += A[i, k] * B[k * m + j]
+        for i, j in T.grid(m, n):
+            D[i * n + j] = A[i, j] + (D[i * n] if j else 0.0)
+
+    kernels = explain(flat, GPU).kernels
+    assert [rule for rule, _ in kernels] == ["transpose", "matmul", "fallback"]
+    assert kernels[2][1]["parallel_loops"] == ("i",)
+    shapes = [(3, 5), 15, 9, 15]
+    assert_keeps_meaning(flat, [rng.integers(-3, 4, shape).astype(np.float32) for shape in shapes], [GPU])
+
+
+def test_a_norm_over_groups_of_a_row_is_one_kernel(rng):
+    body = """
+        S = T.alloc_buffer((2, 3))
+        for i, g, u in T.grid(2, 3, 4): S[i, g] = (0.0 if u == 0 else S[i, g]) + A[i, g * 4 + u]
+        for i, j in T.grid(2, 12): B[i, j] = A[i, j] - S[i, j // 4]"""
+    func = nest(body, A=(2, 12), B=(2, 12))
+    assert rules(func, GPU) == ["reduction"]
+    assert_keeps_meaning(func, whole_numbers(func, rng), [GPU])
+
+
+@pytest.mark.parametrize("run", [3, 16])
+def test_a_transpose_may_keep_its_last_axis(run, rng):
+    func = nest(f"for i, j, c in T.grid(2, 5, {run}): B[j, i, c] = A[i, j, c]", A=(2, 5, run), B=(5, 2, run))
+    assert rules(func) == rules(func, GPU) == ["transpose"]
+    assert_keeps_meaning(func, whole_numbers(func, rng), [GPU])
 
 
 def test_long_folds_are_shared_among_blocks(rng):

@@ -294,7 +294,7 @@ class Analyzer:
     def _product(self, a: Expr, b: Expr) -> Expr:
         """One expression for all orders of the same factors."""
         candidate = Call("mul", (a, b), a.dtype)
-        return self._products.setdefault(frozenset(Counter(_factors(candidate)).items()), candidate)
+        return self._products.setdefault(frozenset(Counter(factors(candidate)).items()), candidate)
 
     def _reduce(self, term: Call) -> Linear | None:
         a, b = term.args
@@ -349,10 +349,20 @@ class Analyzer:
         )
 
 
-def _factors(expr: Expr) -> list[Expr]:
+def factors(expr: Expr) -> list[Expr]:
     if isinstance(expr, Call) and expr.op == "mul":
-        return [factor for operand in expr.args for factor in _factors(operand)]
+        return [factor for operand in expr.args for factor in factors(operand)]
     return [expr]
+
+
+def without_factor(expr: Expr, factor: Expr) -> Expr:
+    """The product of the other `factors` of `expr`."""
+    others = factors(expr)
+    others.remove(factor)
+    rest: Expr = build.const(1, expr.dtype)
+    for each in others:
+        rest = build.call("mul", rest, each)
+    return rest
 
 
 def _binary_bounds(op: str, a: Bounds, b: Bounds) -> Bounds | None:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from tilery.arith import Analyzer
-from tilery.ir import Buffer, Var, build
+from tilery.arith.analyzer import factors
+from tilery.ir import Buffer, Expr, Var, build
 from tilery.ir.effects import Access
 from tilery.ir.traversal import free_vars
 
@@ -24,10 +25,17 @@ def exact_strides(buffer: Buffer) -> list[int | None]:
 def stride(access: Access, var: Var, known: Analyzer) -> int:
     """An estimate, in elements. A counter under a division or a load counts as moving its axis by one."""
     return sum(
-        abs((_LARGE if axis_stride is None else axis_stride) * known.linear(index).terms.get(var, 1))
+        abs((_LARGE if axis_stride is None else axis_stride) * _step(index, var, known))
         for index, axis_stride in zip(access.indices or (), exact_strides(access.buffer), strict=False)
         if var in free_vars(index)
     )
+
+
+def _step(index: Expr, var: Var, known: Analyzer) -> int:
+    terms = known.linear(index).terms
+    products = (factors(term) for term in terms if term is not var)
+    run_time_factors = max((len(each) - 1 for each in products if var in each), default=0)
+    return int(_LARGE**run_time_factors) if run_time_factors else terms.get(var, 1)
 
 
 def cheapest_last(counters: tuple[Var, ...], found: list[Access], known: Analyzer) -> tuple[Var, ...]:

@@ -85,6 +85,12 @@ def _split(term: Expr, pivot: Axis, axes: Axes, dtype: DType) -> tuple[Expr | No
         case Call("mul", operands):
             lefts, rights = zip(*(_split(each, pivot, axes, dtype) for each in operands), strict=True)
             left, right = _product(lefts, dtype), _product(rights, dtype)
+        case Call("div", (dividend, divisor)) if dtype.is_float and uses(dividend, [pivot]):
+            left, right = _split(dividend, pivot, axes, dtype)
+            if left and not uses(divisor, [pivot]) and uses(divisor, axes):
+                left = build.call("div", build.cast(left, dtype), build.cast(divisor, dtype))
+            elif right:
+                right = build.call("div", build.cast(right, dtype), build.cast(divisor, dtype))
         case Call("neg", (operand,)):
             left, right = _split(operand, pivot, axes, dtype)
             left = left and build.call("neg", left if dtype.is_float else build.cast(left, dtype))

@@ -33,6 +33,7 @@ from tilery.ir.traversal import defined_vars, free_vars, rewrite, walk
 from tilery.passes.scoped import analyzer_for, inside
 from tilery.passes.simplify import escaping_jumps, remove_unused, simplify
 from tilery.schedules.machine import Machine
+from tilery.schedules.normalize.digits import with_a_loop_for_each_digit
 from tilery.schedules.normalize.distribute import Irregular, distribute
 from tilery.schedules.normalize.forms import Stage
 from tilery.schedules.normalize.fuse import fuse
@@ -67,7 +68,7 @@ class Scheduled(NamedTuple):
 def schedule(func: PrimFunc, target: Target) -> Scheduled:
     """`func` has had its indices widened."""
     func, machine = (
-        simplify(with_sizes_written_out(with_serial_loops(func))),
+        with_a_loop_for_each_digit(simplify(with_sizes_written_out(with_serial_loops(func)))),
         Machine(ANY_GPU if target.kind == "interpreter" else target),
     )
     scheduler = _Scheduler(func, machine)

@@ -118,6 +118,9 @@ def _is_independent(loop: For, nest: Stmt, known: Analyzer) -> bool:
         if access.buffer.data not in inner:
             by_memory[access.buffer.data].append(access)
     known = throughout((nest,), known)
+    for outer in _outer_loops(nest):  # Every access lies inside these, so their bounds hold for all.
+        if not memory_read(ends := (outer.start, outer.stop)) and inner.isdisjoint(free_vars(ends)):
+            known = known.in_loop(outer.var, *ends)
     return all(
         len({access.buffer for access in group}) == 1
         and is_owned_by(loop.var, [access.indices or () for access in group], inner, known)
