@@ -52,7 +52,7 @@ def _is_digit(var: Var, forms: Sequence[tuple[Linear, Linear]], analyzer: Analyz
 
 
 def _divided(forms: Sequence[Linear], size: Expr, analyzer: Analyzer) -> list[list[Linear]]:
-    """The quotients and the remainders by a run-time `size`, as `i` and `j` of `i * n + j`, if they are such."""
+    """The quotients and remainders by a run-time `size`, if provable: `i` and `j`, of `i * n + j`."""
     quotients, remainders = [], []
     for form in forms:
         multiples, remainder = form.partition(lambda term: size in factors(term))

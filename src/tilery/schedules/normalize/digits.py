@@ -41,7 +41,7 @@ class _Splitter(ScopedRewriter):
         return self.descend(node, known)
 
     def _radices(self, loop: For) -> list[Expr]:
-        """What divides the counter in an index of a store, or of a result that each iteration only applies."""
+        """What divides the counter in an index of a store, or of a result that the loop only applies."""
         found = accesses(loop.body)
         applies = all(
             each.buffer.data in self._parameters and loop.var in free_vars(each.indices or ())
