@@ -162,3 +162,21 @@ def test_deleting_any_wait_or_fence_of_a_hopper_matmul_is_found(rng):
         with pytest.raises(SimulationError) as caught:
             kernel.with_source(source[: found.start()] + source[found.end() :])(*arguments)
         assert caught.value.kind in ("race", "deadlock", "uninitialized")
+
+
+def test_without_automatic_barriers_the_compilers_own_exchanges_keep_theirs():
+    @T.prim_func
+    def main(X: T.Tensor((2, 512), T.float32), Y: T.Tensor((2, 512), T.float32)):
+        with T.Kernel(1):
+            tile = T.alloc_shared((2, 512), T.float32)
+            x, sums = T.alloc_fragment((2, 512), T.float32), T.alloc_fragment(2, T.float32)
+            T.copy(X, tile)
+            T.sync_threads()
+            T.copy(tile, x)
+            T.reduce_sum(x, sums)
+            for i, j in T.Parallel(2, 512):
+                Y[i, j] = x[i, 511 - j] + sums[i]
+
+    x = np.arange(1024, dtype=np.float32).reshape(2, 512)
+    kernel = tilery.compile(main, out_idx=[1], target="cuda-sim", pass_configs=NO_BARRIERS)
+    assert (kernel(x) == x[:, ::-1] + x.sum(1, keepdims=True)).all()

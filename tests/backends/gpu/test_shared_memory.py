@@ -91,3 +91,26 @@ def test_a_tile_that_nothing_writes_is_ordered_before_the_one_that_takes_its_pla
     kernel = tilery.compile(main, target="cuda-sim")
     kernel()
     assert kernel.resources.shared_bytes == 2048
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90a"])
+def test_an_accumulator_is_in_shared_memory_only_while_threads_pick_from_it(arch):
+    require_module("cuda")
+
+    @T.prim_func
+    def main(A: T.Tensor((64, 128), T.float16), C: T.Tensor((64, 64), T.float32)):
+        with T.Kernel(1):
+            a, acc = T.alloc_shared((64, 64), T.float16), T.alloc_fragment((64, 64), T.float32)
+            tx = T.get_thread_binding()
+            T.clear(acc)
+            for k in T.Pipelined(2, num_stages=2):
+                T.copy(A[0, 64 * k], a)
+                T.gemm(a, a, acc, transpose_B=True)
+            if tx < 64:
+                acc[tx, 63 - tx] = 0
+            T.copy(acc, C)
+
+    target = {"kind": "cuda-sim", "arch": arch, "max_shared_memory_per_block": 20000}
+    kernel, a = tilery.compile(main, out_idx=[1], target=target), np.arange(8192).reshape(64, 128) % 5
+    assert (kernel(a.astype(np.float16)) == a @ a.T * (1 - np.eye(64)[::-1])).all()
+    assert len(kernel.remarks) == 1 and "acc passes through shared memory" in kernel.remarks[0]

@@ -6,7 +6,7 @@ come after its last. A barrier goes between two statements when the one's confli
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -43,8 +43,10 @@ from tilery.passes.simplify import escaping_jumps, is_index_arithmetic
 _NAMED_BARRIERS = range(1, 16)
 
 
-def insert_barriers(func: PrimFunc, model: GpuModel, *, orders_memory: bool = True) -> PrimFunc:
-    """Without `orders_memory`, it only makes the user's own barriers reachable by every thread.
+def insert_barriers(
+    func: PrimFunc, model: GpuModel, *, by_hand: Collection[Buffer] | None = None
+) -> PrimFunc:
+    """A program may order its own buffers `by_hand`. It cannot do so for the memory that the compiler adds.
 
     Before:  S[tx] = A[tx]; B[tx] = S[63 - tx]
     After:   S[tx] = A[tx]; T.sync_threads(); B[tx] = S[63 - tx]
@@ -52,7 +54,7 @@ def insert_barriers(func: PrimFunc, model: GpuModel, *, orders_memory: bool = Tr
     launch = groups.launch_of(func)
     if launch.thread_level:
         return func
-    inserter = _Inserter(func, model, orders_memory)
+    inserter = _Inserter(func, model, by_hand)
     body = inserter.body(launch.body, _Place(groups.whole_block(launch))).body
     func = groups.with_launch(func, replace(launch, body=body))
     return shared_memory.reserve(func, list(inserter.vote_cells.values()), model)
@@ -75,9 +77,11 @@ class _Summary:
 
 
 class _Inserter:
-    def __init__(self, func: PrimFunc, model: GpuModel, orders_memory: bool) -> None:
+    def __init__(self, func: PrimFunc, model: GpuModel, by_hand: Collection[Buffer] | None) -> None:
         self._launch = launch = groups.launch_of(func)
-        self._model, self._orders_memory = model, orders_memory
+        self._model = model
+        # Tiles that share a place may have one `data` by now, so the name counts too.
+        self._by_hand = None if by_hand is None else {(each.data, each.name) for each in by_hand}
         self._finder = TouchFinder(launch)
         self._variances = groups.Variances(launch)
         self._bytes = shared_memory.placements(func)
@@ -132,9 +136,13 @@ class _Inserter:
         return list(needed)
 
     def _conflict(self, a: Touch, b: Touch, place: _Place) -> bool:
-        if (a.kind == b.kind and a.kind != "write") or not self._orders_memory:
+        if a.kind == b.kind and a.kind != "write":
             return False
         is_signal = "signal" in (a.kind, b.kind)
+        if self._by_hand is not None:
+            are_own = all((each.buffer.data, each.buffer.name) in self._by_hand for each in (a, b))
+            if is_signal or (are_own and a.buffer.data is b.buffer.data):
+                return False
         if a.buffer.data is not b.buffer.data and not is_signal:
             ranges = self._bytes.get(a.buffer.data), self._bytes.get(b.buffer.data)
             if not (ranges[0] and ranges[1] and shared_memory.overlap(ranges[0], ranges[1])):

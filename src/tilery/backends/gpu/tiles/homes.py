@@ -105,6 +105,22 @@ def find_homes(body: Body, places: Places, has_matrix_unit: bool) -> Homes:
     return survey.homes()
 
 
+def uses_outside_registers(body: Body, places: Places) -> dict[Var, list[Stmt]]:
+    """The statements for whose sake alone each fragment would have to be in shared memory."""
+    found: dict[Var, list[Stmt]] = defaultdict(list)
+
+    def visit(node: Stmt, place: Place) -> Body:
+        for access in (each for each in accesses(node) if each.buffer.scope is Scope.FRAGMENT):
+            survey = _Survey(place.site.model, has_matrix_unit=True)
+            survey._judge(access, node, place)
+            for data in survey._must_share:
+                found[data].append(node)
+        return (node,)
+
+    places.rewrite(body, visit)
+    return dict(found)
+
+
 class _Survey:
     def __init__(self, model: GpuModel, has_matrix_unit: bool) -> None:
         self._model, self._has_matrix_unit = model, has_matrix_unit
