@@ -1,4 +1,4 @@
-"""Flash attention that visits only the chosen blocks of the score matrix (Dao et al., "FlashAttention", 2022).
+"""Flash attention that visits only chosen blocks of the scores (Dao et al., "FlashAttention", 2022).
 
 The pattern is in compressed rows: row `r` of blocks, counted through all heads, attends to the blocks
 `columns[offsets[r] : offsets[r + 1]]`. A query that sees no key gives zeros.

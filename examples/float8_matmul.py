@@ -1,7 +1,7 @@
 """Y = X @ W.T in 8-bit floats, with scales for each `group` columns (DeepSeek-AI, "DeepSeek-V3", 2024).
 
-A scale serves one row of X, or `group` rows of W. Each group's product is scaled as it joins the total, which also
-keeps the long sum out of the tensor cores' narrower accumulators.
+A scale serves one row of X, or `group` rows of W. Each group's product is scaled as it joins the total,
+which also keeps the long sum out of the tensor cores' narrower accumulators.
 
 Try: tilery run examples/float8_matmul.py M=1024 N=1024 K=4096 --check --bench
 """

@@ -1,6 +1,6 @@
 """Matmul in which each group of rows has a right-hand matrix of its own (Gale et al., "MegaBlocks", 2022).
 
-Group `g` is rows `offsets[g]` to `offsets[g + 1]`, and may be empty. The sizes of the groups stay on the device:
+Group `g` is rows `offsets[g]` to `offsets[g + 1]`, and may be empty. The groups' sizes stay on the device:
 the grid has as many tiles as any sizes could need, and each block finds its own.
 
 Try: tilery run examples/grouped_matmul.py rows=4096 groups=16 --check --bench

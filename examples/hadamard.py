@@ -1,8 +1,9 @@
 """The Walsh-Hadamard transform of each row, unscaled, by warp shuffles.
 
-It is one butterfly for each bit of the column's number, in any order (Fino and Algazi, "Unified matrix treatment of
-the fast Walsh-Hadamard transform", 1976). Bits that pick a register need no exchange, and those that pick a lane
-take a shuffle. Those that pick a warp first trade places with two bits of the lane, through shared memory.
+It is one butterfly for each bit of the column's number, in any order (Fino and Algazi, "Unified matrix
+treatment of the fast Walsh-Hadamard transform", 1976). Bits that pick a register need no exchange, and those
+that pick a lane take a shuffle. Those that pick a warp first trade places with two bits of the lane, through
+shared memory.
 
 Try: tilery run examples/hadamard.py M=512 N=4096 --check --bench
 """

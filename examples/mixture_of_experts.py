@@ -1,7 +1,7 @@
 """A mixture-of-experts layer: each token takes its `k` best experts, weighted by the softmax of their scores.
 
-An expert is a SwiGLU network (Jiang et al., "Mixtral of Experts", 2024). The router lists each expert's tokens
-on the device and drops none. The lists come in any order, but the result does not depend on it.
+An expert is a SwiGLU network (Jiang et al., "Mixtral of Experts", 2024). The router lists each expert's
+tokens on the device and drops none. The lists come in any order, but the result does not depend on it.
 
 Try: tilery run examples/mixture_of_experts.py tokens=1024 experts=16 --check --bench
 """
