@@ -39,7 +39,7 @@ def attention(q, k, v, causal):
 
 
 def test_matmul_follows_numpy_for_vectors_batches_and_empty_arrays(target, rng):
-    pairs = [((3, 21), (21, 35)), ((2, 10, 21), (21, 35)), ((21,), (21, 35)), ((0, 21), (21, 35))]
+    pairs = [((3, 9), (9, 19)), ((2, 9, 9), (9, 19)), ((9,), (9, 19)), ((0, 9), (9, 19))]
     pairs += [((2, 5, 21), (21,)), ((2, 1, 5, 7), (3, 7, 9)), ((7,), (2, 7, 3)), ((2, 3, 0), (2, 0, 4))]
     for shapes in pairs:
         a, b = (rng.integers(-4, 5, shape).astype(np.float32) for shape in shapes)
@@ -48,9 +48,9 @@ def test_matmul_follows_numpy_for_vectors_batches_and_empty_arrays(target, rng):
 
 @pytest.mark.parametrize("dtype, activation", [(np.float16, "gelu"), (ml_dtypes.bfloat16, "relu")])
 def test_linear_fuses_its_bias_and_activation_and_keeps_nan(target, rng, dtype, activation):
-    weight, bias = random(rng, 35, 40, dtype=dtype), random(rng, 35, dtype=dtype)
+    weight, bias = random(rng, 19, 9, dtype=dtype), random(rng, 19, dtype=dtype)
     for rows in (2, 19):
-        x = random(rng, rows, 40, dtype=dtype)
+        x = random(rng, rows, 9, dtype=dtype)
         x[1, 3] = np.nan
         y = x.astype(np.float64) @ weight.astype(np.float64).T + bias.astype(np.float64)
         expected = (

@@ -87,6 +87,7 @@ _ROWS = {
     "check_index": Intrinsic(2, _INTEGER),  # (index, size): the index, or a fault
     "round_to_odd": Intrinsic(1, _NUMBER, Result.GIVEN),  # to float32, on the way to a half
     **_rows("min_ordered max_ordered", Intrinsic(2, _NUMBER)),  # give the second operand if either is NaN
+    "dot_halves": Intrinsic(2, _INTEGER),  # the sum of the products of the signed low and high 16 bits
     "broadcast": Intrinsic(1, _ANY, Result.GIVEN),
     "vector": Intrinsic(None, _ANY, Result.GIVEN),  # (one scalar for each lane)
     "lane": Intrinsic(2, _ANY, Result.GIVEN),  # (vector, constant position)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from functools import partial, update_wrapper
 
 from tilery.backends.cpu.debugging import keep_names
+from tilery.backends.cpu.dot_products import use_dot_products
 from tilery.backends.cpu.fibers import finish_at_once, needs_fibers, run_as_fibers
 from tilery.backends.cpu.fuse import fuse_loops
 from tilery.backends.cpu.gemm import lower_gemms
@@ -48,7 +49,8 @@ def pipeline(launch: PrimFunc, cpu: CpuModel, *, debug_symbols: bool = False) ->
         simplify,  # Decides the user's own guards in the interior versions.
         prefetch_rows,
         guard_accesses,
-        for_cpu(vectorize),  # Last: it turns guards into masks, and its accesses are raw addresses.
+        for_cpu(vectorize),  # Late: it turns guards into masks, and its accesses are raw addresses.
+        for_cpu(use_dot_products),
     ]
     if debug_symbols:  # Statements then run in the order of their lines, and tiles stay whole.
         return [keep_names, *(step for step in steps if step is not fuse_loops)]

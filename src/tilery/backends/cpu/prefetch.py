@@ -70,7 +70,7 @@ class _Prefetcher(ScopedRewriter):
         slowest = max(loops, key=lambda loop: cost(loop, {}))
         alike = (loop for loop in loops if (loop.start, loop.stop) == (slowest.start, slowest.stop))
         rows = {
-            (row.access.buffer, substitute(row.indices, {loop.var: slowest.var})): row
+            (row.access.buffer, _line(substitute(row.indices, {loop.var: slowest.var}), row, known)): row
             for loop in alike
             for row in _rows(node, loop, known)
         }
@@ -95,6 +95,13 @@ class _Prefetcher(ScopedRewriter):
         lines = build.index(steps * row.size_bytes // vectors.CACHE_LINE_BYTES)
         turn = build.call("floormod", build.call("add", counter, self._counters[-1]), steps)
         return (If(build.call("eq", turn, 0), (For(line, build.index(0), lines, (fetch,)),)),)
+
+
+def _line(indices: tuple[Expr, ...], row: _Row, known: Analyzer) -> tuple[Expr, ...]:
+    """The same for neighbouring elements, which one fetch brings."""
+    last = known.linear(indices[-1])
+    within_line = last.constant % max(vectors.CACHE_LINE_BYTES // row.access.buffer.dtype.bytes, 1)
+    return (*indices[:-1], (last + -within_line).to_expr(indices[-1].dtype))
 
 
 def _later_row(row: _Row, counter: Var, position: Var) -> Stmt:
@@ -122,14 +129,16 @@ def _rows(outer: For, loop: For, known: Analyzer) -> Iterator[_Row]:
     trips = build.as_int(known.simplify(build.call("sub", loop.stop, loop.start))) or 0
     few = {inner.var: inner.start for inner in _loops_in(loop)}
     inner = {var for node in walk(outer.body) for var in defined_vars(node)} - {loop.var, *few}
-    for access in accesses(loop.body):
+    found = accesses(loop.body)
+    for access in found:
         if not (access.indices and _is_large(access.buffer)) or memory_read(access.indices):
             continue
         step = stride(access, loop.var, known)
+        places = {each.indices for each in found if each.buffer == access.buffer}
         row = _Row(loop, access, substitute(access.indices, few), trips * step)
         if (
             vectors.CACHE_LINE_BYTES <= row.size_bytes <= _LONGEST_ROW_BYTES
-            and step <= SMALL_STRIDES[-1]
+            and step <= SMALL_STRIDES[-1] * len(places)
             and inner.isdisjoint(free_vars(access.indices))
             and stride(access, outer.var, known) >= row.length
         ):

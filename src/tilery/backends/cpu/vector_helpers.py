@@ -105,6 +105,8 @@ def template(op: str, dtype: DType, cpu: CpuModel) -> str | None:
 
 
 def _instruction(op: str, dtype: DType, cpu: CpuModel) -> str | None:
+    if op == "dot_halves":
+        return assembly(op, dtype, "$T", "vpmaddwd %2, %1, %0", "v", "ab")
     if not dtype.is_float:
         return None
     if fits_avx(dtype.bytes, cpu):

@@ -90,6 +90,7 @@ class VectorStatements(VectorExpressions):
                     vectors.prefetch(buffer, tuple(self.in_lane(index, position, known) for index in indices))
                     for position, offset in enumerate(offsets)
                     if offset * buffer.dtype.bytes % vectors.CACHE_LINE_BYTES == 0
+                    and offset not in offsets[:position]
                 )
         assert isinstance(node, BufferStore)
         return self._store(node, mask, known)
