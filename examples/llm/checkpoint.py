@@ -1,0 +1,90 @@
+"""A model's files, from the Hugging Face hub or from a folder."""
+
+import json
+from pathlib import Path
+
+import ml_dtypes  # noqa: F401 (it teaches NumPy the name bfloat16)
+import numpy as np
+from huggingface_hub import snapshot_download
+from jinja2 import TemplateError
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+from safetensors import SafetensorError, safe_open
+from tokenizers import Tokenizer
+
+_FILES = ["*.json", "*.jinja", "model*.safetensors"]
+
+
+class ModelError(Exception):
+    pass
+
+
+class Checkpoint:
+    def __init__(self, name):
+        self.folder = Path(name) if Path(name).is_dir() else _download(name)
+        self.config = self._json("config.json")
+        self._homes = {}
+        for path in sorted(self.folder.glob("*.safetensors")):
+            try:
+                with safe_open(path, "numpy") as file:
+                    self._homes |= dict.fromkeys(file.keys(), path)
+            except SafetensorError as error:
+                raise ModelError(f"cannot read {path}: {error}") from None
+        if not (self.config and self._homes):
+            raise ModelError(f"{self.folder} must hold config.json and weights as .safetensors")
+
+    def _json(self, name):
+        path = self.folder / name
+        try:
+            return json.loads(path.read_text("utf-8")) if path.exists() else {}
+        except ValueError as error:
+            raise ModelError(f"cannot read {path}: {error}") from None
+
+    def __contains__(self, name):
+        return name in self._homes
+
+    def tensor(self, *names):
+        """In float32. Several are stacked, so that one product computes them all."""
+        return np.concatenate([self._stored(name) for name in names], dtype=np.float32)
+
+    def _stored(self, name):
+        if name not in self:
+            raise ModelError(f"the weights in {self.folder} lack {name}")
+        # The file is mapped while it is open, and what was read of it would count as our memory.
+        with safe_open(self._homes[name], "numpy") as file:
+            return file.get_tensor(name)
+
+    def tokenizer(self):
+        if not (path := self.folder / "tokenizer.json").exists():
+            raise ModelError(f"{self.folder} has no tokenizer.json")
+        return Tokenizer.from_file(str(path))
+
+    def end_tokens(self):
+        ends = (self.config | self._json("generation_config.json")).get("eos_token_id")
+        return set(ends) if isinstance(ends, list) else {ends}
+
+    def as_chat(self, prompt):
+        """The text that asks the model to answer `prompt`."""
+        settings, path = self._json("tokenizer_config.json"), self.folder / "chat_template.jinja"
+        template = path.read_text("utf-8") if path.exists() else settings.get("chat_template")
+        if not isinstance(template, str):
+            raise ModelError("this model has no chat template; leave out --chat")
+        tokens = {
+            name: value["content"] if isinstance(value, dict) else value
+            for name, value in settings.items()
+            if name in ("bos_token", "eos_token")
+        }
+        environment = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True)
+        try:
+            return environment.from_string(template).render(
+                messages=[{"role": "user", "content": prompt}], add_generation_prompt=True, **tokens
+            )
+        except TemplateError as error:
+            raise ModelError(f"cannot apply the chat template: {error}") from None
+
+
+def _download(name):
+    try:
+        return Path(snapshot_download(name, allow_patterns=_FILES))
+    except (OSError, ValueError) as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise ModelError(f"{name} is no folder, and cannot be downloaded: {reason}") from None

@@ -1,0 +1,92 @@
+"""examples/llm on a tiny random Llama, against the same model in NumPy."""
+
+import importlib
+import json
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+from support.toolchains import require_module
+
+WORDS = [f"w{number}" for number in range(32)]
+WIDTH, HEADS, KV_HEADS, DIM, LAYERS = 32, 2, 1, 16, 2
+PARTS = {"q": 32, "k": 16, "v": 16, "o": 32}
+
+
+@pytest.fixture
+def generate(monkeypatch):
+    for name in ("huggingface_hub", "jinja2", "safetensors", "tokenizers"):
+        require_module(name)
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "examples" / "llm")
+    return importlib.import_module("generate")
+
+
+@pytest.fixture
+def weights(generate, tmp_path, rng):
+    """Writes the model to `tmp_path`."""
+    import tokenizers
+    from safetensors.numpy import save_file
+
+    shapes = {"embed_tokens": (len(WORDS), WIDTH), "norm": (WIDTH,)}
+    layer = {f"self_attn.{name}_proj": (rows, WIDTH) for name, rows in PARTS.items()}
+    layer |= {f"mlp.{name}_proj": (WIDTH, WIDTH) for name in ("gate", "up", "down")}
+    layer |= {f"{name}_layernorm": (WIDTH,) for name in ("input", "post_attention")}
+    shapes |= {f"layers.{number}.{name}": shape for number in range(LAYERS) for name, shape in layer.items()}
+    tensors = {name: rng.normal(0, 0.6, shape).astype(ml_dtypes.bfloat16) for name, shape in shapes.items()}
+    save_file(
+        {f"model.{name}.weight": each for name, each in tensors.items()}, tmp_path / "model.safetensors"
+    )
+    config = {"model_type": "llama", "hidden_size": WIDTH, "num_hidden_layers": LAYERS, "rope_theta": 50}
+    config |= {"num_attention_heads": HEADS, "num_key_value_heads": KV_HEADS, "max_position_embeddings": 20}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    (tmp_path / "chat_template.jinja").write_text("w9 {{ messages[0].content }} w8")
+    tokenizer = tokenizers.Tokenizer(
+        tokenizers.models.WordLevel({word: at for at, word in enumerate(WORDS)}, "w0")
+    )
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    return {name: each.astype(np.float64) for name, each in tensors.items()}
+
+
+def next_token(weights, tokens):
+    def norm(x, name):
+        return x / np.sqrt((x * x).mean(-1, keepdims=True) + 1e-6) * weights[name]
+
+    def turned(x):
+        angles = np.outer(range(len(tokens)), 50.0 ** (-np.arange(0, DIM, 2) / DIM))
+        pairs = (x[..., : DIM // 2] + 1j * x[..., DIM // 2 :]) * np.exp(1j * angles)
+        return np.concatenate([pairs.real, pairs.imag], -1)
+
+    x = weights["embed_tokens"][tokens]
+    for at in (f"layers.{number}" for number in range(LAYERS)):
+        normed = norm(x, f"{at}.input_layernorm")
+        q, k, v = (
+            (normed @ weights[f"{at}.self_attn.{name}_proj"].T).reshape(len(x), -1, DIM).swapaxes(0, 1)
+            for name in "qkv"
+        )
+        powers = np.tril(np.exp(turned(q) @ turned(k).swapaxes(1, 2) / DIM**0.5))
+        mixed = (powers / powers.sum(-1, keepdims=True) @ v).swapaxes(0, 1).reshape(len(x), -1)
+        x = x + mixed @ weights[f"{at}.self_attn.o_proj"].T
+        normed = norm(x, f"{at}.post_attention_layernorm")
+        gate, up = (normed @ weights[f"{at}.mlp.{name}_proj"].T for name in ("gate", "up"))
+        x = x + (gate / (1 + np.exp(-gate)) * up) @ weights[f"{at}.mlp.down_proj"].T
+    return int((norm(x[-1], "norm") @ weights["embed_tokens"].T).argmax())
+
+
+def test_the_greedy_continuation_of_a_chat_is_numpys(generate, weights, tmp_path, capsys):
+    tokens = [9, 1, 2, 3, 4, 8]
+    for _ in range(10):
+        tokens.append(next_token(weights, tokens))
+    assert len(set(tokens[6:])) > 3
+    generate.main(["w1 w2 w3 w4", "--chat", "--tokens", "10", "--model", str(tmp_path)])
+    assert capsys.readouterr().out.split() == [WORDS[token] for token in tokens[6:]]
+
+
+def test_mistakes_end_with_a_message(generate, weights, tmp_path):
+    with pytest.raises(SystemExit, match="the model has 20 positions"):
+        generate.main(["w1", "--tokens", "30", "--model", str(tmp_path)])
+    (tmp_path / "model.safetensors").write_bytes(b"cut short")
+    with pytest.raises(SystemExit, match="cannot read"):
+        generate.main(["w1", "--model", str(tmp_path)])
