@@ -76,6 +76,7 @@ def test_bit_operations(rng, dtype):
         "<<": (operator.lshift, a << b),
         ">>": (operator.rshift, a >> b),
         "literal": (lambda x, _: (x << 4) >> 4 & 127, (a << 4) >> 4 & 127),
+        "far literal": (lambda x, _: (x << 33) | (x >> 35), (a << 33) | (a >> 35)),
         "shift_left": (T.shift_left, a << b),
         "shift_right": (T.shift_right, a >> b),
         "bitwise": (

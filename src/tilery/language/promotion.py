@@ -93,7 +93,8 @@ def operate(op: str, *operands: Operand) -> Expr:
         typed_operands = [operand for operand in operands if isinstance(operand, Expr)]
         if any(operand.dtype.is_integer for operand in typed_operands):
             dtype = promoted(typed_operands)
-        if op in _SHIFTS and not isinstance(operands[1], Expr) and not 0 <= operands[1] <= dtype.bits:
+        # A count below 64 stands, since the shift may turn out to be part of an index.
+        if op in _SHIFTS and not isinstance(operands[1], Expr) and not 0 <= operands[1] <= 64:
             operands = (operands[0], 64)  # Every bit goes; a larger count might wrap to a small one.
     if dtype.kind == "bool":
         if op == "bit_not":
