@@ -82,9 +82,11 @@ def described_address(address: AddressOf) -> Expr:
 
 
 def undescribable_memory(tree: Tree) -> set[Var]:
-    """Of a tile program: the shared memory that is reached by address, or that products and bulk
-    copies see as matrices of two shapes."""
+    """Of a tile program: the shared memory that is reached by address, that products and bulk copies see as
+    matrices of two shapes, or that no product reads and bulk copies move a few rows of."""
     found: set[Var] = set()
+    multiplied: set[Var] = set()
+    by_rows: set[Var] = set()
     seen: dict[Var, Swizzle | None] = {}
     # An aligned move stays within one chunk, so it can follow any swizzle.
     moves = (node for node in walk(tree) if isinstance(node, Call) and node.op == "move_async")
@@ -98,4 +100,9 @@ def undescribable_memory(tree: Tree) -> set[Var]:
             swizzle = Swizzle.described(tile)
             if seen.setdefault(tile.data, swizzle) != swizzle:
                 found.add(tile.data)
-    return found
+            if isinstance(node, Gemm):
+                multiplied.add(tile.data)
+            elif swizzle and swizzle.span_bytes == LINE_BYTES:
+                rows = (node.src if node.src.buffer == tile else node.dst).extents[-2]
+                by_rows.update([tile.data] * bool((build.as_int(rows) or 0) % 8))
+    return found | (by_rows - multiplied)

@@ -173,3 +173,19 @@ def test_a_plain_copy_to_another_block_moves_16_bytes_at_a_time():
 
     kernel, a = tilery.compile(main, out_idx=[1]), np.arange(1024, dtype=np.float32).reshape(2, 16, 32)
     assert (kernel(a) == a[::-1]).all() and not kernel.last_report.bank_conflicts
+
+
+def test_each_warp_can_load_one_row_of_a_tile():
+    @T.prim_func
+    def main(A: T.Tensor((8, 64), T.float32), B: T.Tensor((8, 64), T.float32)):
+        with T.Kernel(1, threads=256):
+            tile, bar = T.alloc_shared((8, 64), T.float32), T.alloc_barrier(256)
+            tx = T.get_thread_binding()
+            if tx % 32 == 0:
+                T.tma_copy(A[7 - tx // 32, :], tile[tx // 32, :], barrier=bar)
+            T.mbarrier_arrive(bar)
+            T.mbarrier_wait_parity(bar, 0)
+            T.copy(tile, B)
+
+    kernel, a = tilery.compile(main, out_idx=[1]), np.arange(512, dtype=np.float32).reshape(8, 64)
+    assert (kernel(a) == a[::-1]).all() and kernel.definition.tensor_maps and not kernel.remarks
