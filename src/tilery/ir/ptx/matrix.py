@@ -82,6 +82,7 @@ ROWS: dict[str, Instruction] = {
     "prmt": Instruction(
         "low: b32, high: b32, order: b32 -> b32", "prmt.b32 $result, $low, $high, $order;", has_effect=False
     ),
+    "mul_f16x2": Instruction("a: b32, b: b32 -> b32", "mul.rn.f16x2 $result, $a, $b;", has_effect=False),
     **{f"mma_{kind}": _mma(*row, kind) for kind, row in _KINDS.items()},
     **{f"wgmma_{kind}": _wgmma(*row, kind, "b64") for kind, row in _KINDS.items()},
     **{f"wgmma_{kind}_registers": _wgmma(*row, kind, "in b32[4]") for kind, row in _KINDS.items()},

@@ -123,6 +123,47 @@ def test_float8_takes_the_tensor_cores_that_have_it(rng, arch, dtype, opcode):
     assert kernel.last_report.instructions[opcode]
 
 
+@pytest.mark.parametrize(
+    "m, n, k, dtype, options",
+    [
+        (32, 32, 64, "float8_e4m3fn", {}),
+        (19, 41, 45, "float8_e5m2", {"flips": (True, True)}),
+        (128, 16, 64, "float8_e5m2", {"fragments": "a", "flips": (False, True)}),
+    ],
+)
+def test_float8_is_widened_for_those_that_lack_it(rng, m, n, k, dtype, options):
+    kernel = check(rng, AMPERE, m, n, k, dtype, **options)
+    assert kernel.last_report.instructions["mma"] and not kernel.remarks
+
+
+@pytest.mark.parametrize("dtype", ["float8_e4m3fn", "float8_e5m2"])
+def test_widening_keeps_every_value_in_every_byte(dtype):
+    kernel = tilery.compile(product(256, 8, 32, dtype, (False, True)), target=AMPERE)
+    values, rows = np.arange(256, dtype=np.uint8).view(dtype), np.arange(256)
+    for turn in range(4):
+        a, c = np.zeros((256, 32), dtype), np.zeros((256, 8), np.float32)
+        a[rows, (rows + turn) % 32] = values
+        kernel(a, np.ones((8, 32), dtype), c, True)
+        assert_same(c[:, 0], values.astype(np.float32))
+
+
+def test_a_wide_tile_takes_no_address_arithmetic_in_its_loop(rng):
+    @T.prim_func
+    def wide(A: T.Tensor((T.dynamic("n"), 16, 256), "float16"), C: T.Tensor((16, 16), "float32")):
+        with T.Kernel(1, threads=32):
+            a, c = T.alloc_shared((16, 256), "float16"), T.alloc_fragment((16, 16), "float32")
+            T.clear(c)
+            for k in T.Pipelined(A.shape[0], num_stages=2):
+                T.copy(A[k, 0, 0], a)
+                T.gemm(a, a, c, transpose_B=True)
+            T.copy(c, C)
+
+    kernel = tilery.compile(wide, out_idx=[1], target=AMPERE)
+    a = small(rng, (3, 16, 256), "float16")
+    assert_same(kernel(a), np.einsum("sik,sjk->ij", *[a.astype(np.float32)] * 2))
+    assert "tl_ldmatrix_4(" not in kernel.kernel_source and "tl_cp_async_at" in kernel.kernel_source
+
+
 @pytest.mark.parametrize("arch, store", [("sm_80", "st"), ("sm_90a", "stmatrix")])
 def test_fragments_move_by_matrices_and_without_conflicts(rng, arch, store):
     @T.prim_func

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 
 from tilery.arith import Analyzer
 from tilery.backends.cuda.tiles.byte_operands import can_interleave, load_interleaved, on_interleaved_sums
 from tilery.backends.cuda.tiles.code import WARP_SIZE, WORD_BYTES, instruction, register, repeated, total
 from tilery.backends.cuda.tiles.matrix_moves import bounds_checks, load_elements, move_matrices
 from tilery.backends.cuda.tiles.warp_grid import ROWS, Depth, Product, WarpGrid
+from tilery.backends.cuda.tiles.widening import WIDENED, widen
 from tilery.backends.gpu.tiles.unit import GemmOperands, GemmPlan, Registers, Site
 from tilery.ir import Allocate, Body, Buffer, Expr, Gemm, LoopKind, Region, Scope, WarpPolicy, build
 from tilery.layout.threads import ThreadLayout
@@ -18,7 +20,7 @@ _MOST_UNROLLED = 512
 
 
 def plan_mma(op: Gemm, kind: str, site: Site, policy: WarpPolicy) -> GemmPlan | None:
-    """`kind` is the operands' type in PTX. Gives None for a fragment A that would need padding."""
+    """`kind` is the instruction's type in PTX. Gives None for a fragment A that would need padding."""
     product, per_word = Product.of(op), WORD_BYTES // op.b.buffer.dtype.bytes
     grid = WarpGrid.choose(product, site.group.count // WARP_SIZE, policy)
     in_registers = op.a.buffer.scope is Scope.FRAGMENT
@@ -30,6 +32,7 @@ def plan_mma(op: Gemm, kind: str, site: Site, policy: WarpPolicy) -> GemmPlan | 
         return None
 
     interleaves = per_word == 4 and not op.transpose_b and can_interleave(op.b, grid, site.known)
+    passes = 2 if kind == "f16" and op.b.buffer.dtype in WIDENED else 1
 
     def emit(operands: GemmOperands) -> Body:
         a, b, c = operands.a, operands.b, operands.c
@@ -45,10 +48,15 @@ def plan_mma(op: Gemm, kind: str, site: Site, policy: WarpPolicy) -> GemmPlan | 
                 loads, a_first = a_loads + loads, total()
             else:
                 a_words, a_first = a.buffer, total((place, grid.row_steps))
+            if passes > 1:
+                for_a, a_words = widen(a_words, total((a_first, 4)), 4 * grid.row_steps, 2, known)
+                for_b, b_words = widen(b_words, total(), 2 * grid.column_steps, 1, known)
+                loads, a_first = loads + for_a + for_b, total()
+            word = WORD_BYTES // b_words.dtype.bytes
 
-            def multiply(i: Expr, j: Expr, known: Analyzer) -> Body:
-                left = register(a_words, total((total(a_first, i), 4 * per_word)), known)
-                right = register(b_words, total((j, 2 * per_word)), known)
+            def multiply(n: int, i: Expr, j: Expr, known: Analyzer) -> Body:
+                left = register(a_words, total((total((total(a_first, i), passes), n), 4 * word)), known)
+                right = register(b_words, total((total((j, passes), n), 2 * word)), known)
                 place = total((i, grid.column_steps), j)
 
                 def add_to(array: Buffer, first: Expr) -> Body:
@@ -59,13 +67,13 @@ def plan_mma(op: Gemm, kind: str, site: Site, policy: WarpPolicy) -> GemmPlan | 
                     return on_interleaved_sums(c.buffer, place, known, add_to)
                 return add_to(c.buffer, total((place, 4)))
 
-            def row(i: Expr, known: Analyzer) -> Body:
-                return repeated("j", grid.column_steps, known, lambda j, known: multiply(i, j, known))
+            def row(n: int, i: Expr, known: Analyzer) -> Body:
+                return repeated("j", grid.column_steps, known, partial(multiply, n, i))
 
-            return loads + repeated("i", grid.row_steps, known, row)
+            return sum((repeated("i", grid.row_steps, known, partial(row, n)) for n in range(passes)), loads)
 
         steps, rest = divmod(product.k, along_a.step)
-        is_short = steps * grid.row_steps * grid.column_steps <= _MOST_UNROLLED
+        is_short = steps * passes * grid.row_steps * grid.column_steps <= _MOST_UNROLLED
         kind_of_loop = LoopKind.UNROLL if is_short or in_registers else LoopKind.SERIAL
         body = bounds_checks(b, site.known) + (bounds_checks(a, site.known) if isinstance(a, Region) else ())
         body += repeated(

@@ -14,6 +14,7 @@ from tilery.backends.cuda.tiles.mma import plan_mma
 from tilery.backends.cuda.tiles.tile_flow import Obstacle
 from tilery.backends.cuda.tiles.warp_grid import Product
 from tilery.backends.cuda.tiles.wgmma import plan_wgmma
+from tilery.backends.cuda.tiles.widening import WIDENED
 from tilery.backends.gpu.tiles.unit import GemmPlan, Registers, Site
 from tilery.ir import (
     Allocate,
@@ -73,7 +74,7 @@ class TensorCores:
     def _kind(self, op: Gemm, site: Site) -> str:
         a, b, c = (each.buffer.dtype for each in (op.a, op.b, op.c))
         sums_fit = c.is_float and c.bits <= 32 if a.is_float else c == dtypes.int32
-        if a != b or a not in _KINDS or not sums_fit or not self._has(f"mma_{_KINDS[a]}"):
+        if a != b or a not in _KINDS or not sums_fit:
             raise Obstacle(f"those of {self.arch} do not add {a} times {b} to {c}")
         if a == dtypes.float32 and not (op.allows_tf32 or self.allows_tf32):
             raise Obstacle(
@@ -81,7 +82,7 @@ class TensorCores:
             )
         if not site.group.is_whole_warps(WARP_SIZE):
             raise Obstacle("its threads are not whole warps")
-        return _KINDS[a]
+        return "f16" if a in WIDENED and not self._has(f"mma_{_KINDS[a]}") else _KINDS[a]
 
     def lower_copy(
         self, op: Copy, src: Region | Registers, dst: Region | Registers, site: Site
