@@ -93,3 +93,20 @@ def test_a_cluster_and_a_tensor_map_are_given_on_the_command_line(cli):
     assert "grid (4), block (1), cluster (4)\nno findings" in cli(f"{command} --cluster 4")
     assert "rank 2, outside its cluster of 2" in cli(f"{command} --cluster 2 -t sm_90a", status=1)
     assert "must be given" in cli("check ring.cu --cluster 4", status=2)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_may_be_saved_as_windows_saves_it(cli, encoding):
+    text = ".version 8.0\n.target sm_80\n.entry k() { ret; } // größe\n"
+    Path("K.PTX").write_text(text, encoding, newline="\r\n")
+    assert "no findings" in cli("check K.PTX")
+
+
+def test_lines_are_quoted_from_a_file_of_any_name(cli):
+    Path("数据é.cu").write_text(SOURCE)
+    assert "数据é.cu:3  s[2 *" in cli("check 数据é.cu --block 64")
+
+
+def test_a_nul_does_not_silently_end_the_source(cli):
+    Path("cut.cu").write_text(f"\n\0{SOURCE}")
+    assert "cut.cu:2: cut.cu holds a NUL" in cli("check cut.cu", status=1)

@@ -1,4 +1,4 @@
-"""The cache and the tuner, on every target: a stored kernel acts as a fresh one, and tuning leaves no trace."""
+"""On every target, a stored kernel is as a fresh one, and tuning leaves no trace."""
 
 import os
 from pathlib import Path

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import linecache
 import re
 from collections.abc import Sequence
@@ -59,12 +60,12 @@ def simulate(
 
 
 def _load_entry(reference: str, options: Sequence[str], arch: str) -> Entry:
-    match = re.fullmatch(r"(.+\.(ptx|cu))(?::(.+))?", reference)
+    match = re.fullmatch(r"(.+\.(ptx|cu))(?::(.+))?", reference, re.IGNORECASE)
     if not match:
         raise UsageError(f"{reference} is not a .py, .ptx or .cu file")
-    file, suffix, name = match.groups()
+    file, suffix, name = match[1], match[2].lower(), match[3]
     try:
-        text = Path(file).read_text(encoding="utf-8", errors="replace")
+        text = _text_of(Path(file))
     except OSError as error:
         raise UsageError(f"cannot read {file}: {error.strerror}") from None
     linecache.checkcache()
@@ -81,6 +82,12 @@ def _load_entry(reference: str, options: Sequence[str], arch: str) -> Entry:
             f"{file} {problem}", hint=f"name one as {file}:KERNEL; {choices_hint(name or '', entries)}"
         )
     return entries[names[0]]
+
+
+def _text_of(path: Path) -> str:
+    """Windows tools begin a file with a byte-order mark, and PowerShell writes UTF-16."""
+    is_wide = path.read_bytes().startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return path.read_text(encoding="utf-16" if is_wide else "utf-8-sig", errors="replace")
 
 
 def _sizes(text: str) -> tuple[int, ...]:

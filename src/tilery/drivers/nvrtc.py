@@ -62,6 +62,12 @@ def compile_to_ptx(source: str, file: str, arch: str = "sm_80", options: Sequenc
 
 def compile_source(source: str, file: str, arch: str, options: Sequence[str] = ()) -> Built:
     """An architecture such as "compute_80" gives PTX alone, and one such as "sm_80" a cubin too."""
+    if "\0" in source:  # NVRTC would take it for the end.
+        raise CompileError(
+            f"{file} holds a NUL character",
+            hint="remove it, or save the file as UTF-8",
+            span=Span(file, source.count("\n", 0, source.index("\0")) + 1),
+        )
     return interruptibly(lambda: _compile(source, file, arch, options))
 
 

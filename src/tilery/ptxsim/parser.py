@@ -17,7 +17,7 @@ from tilery.ptxsim.faults import SimulationError, unsupported
 from tilery.ptxsim.scalars import TYPES, Type
 
 _TOKEN = re.compile(
-    r'[%$a-zA-Z_](?:[$\w.]+|::)*|//[^\n]*|/\*.*?\*/|\n|"[^"\n]*"'
+    r'[%$a-zA-Z_](?:[$\w.]+|::)*|//[^\n]*|/\*.*?\*/|\n|"(?:[^"\\\n]|\\[^\n])*"'
     r"|\d+\.\d*[eE][-+]\d+|\.(?:\w+|::)+|\w[\w.]*|[^\s\0]",
     re.DOTALL,
 )
@@ -101,6 +101,16 @@ def parse(ptx: str, file: str = "<ptx>") -> dict[str, Entry]:
 def integer(text: str) -> int | None:
     match = _INTEGER.fullmatch(text)
     return int(text.removesuffix("U"), 8 if match[2] else 0) if match else None
+
+
+def _unquoted(token: str) -> str:
+    """A compiler writes each byte of a name that is not ASCII in octal."""
+
+    def byte(escape: re.Match[bytes]) -> bytes:
+        return escape[2] or bytes([int(escape[1], 8)])
+
+    data = token[1:-1].encode(errors="replace")
+    return re.sub(rb'\\(?:([0-3][0-7][0-7])|(["\\]))', byte, data).decode(errors="replace")
 
 
 def _tokens(ptx: str) -> Iterator[tuple[str, int]]:
@@ -203,7 +213,7 @@ class _Parser:
                 self.expect("64")
             elif self.accept(".file"):
                 index = self.number()
-                self.files[index] = self.token.strip('"')
+                self.files[index] = _unquoted(self.token)
                 self.skip_line()
             elif self.accept(".section", ".pragma"):
                 self.skip_definition()
