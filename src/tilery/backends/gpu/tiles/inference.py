@@ -70,7 +70,7 @@ class _Inference:
             for fold in [fold for fold in self._folds if fold.src in self._layouts]:
                 self._folds.remove(fold)
                 self._layouts.setdefault(fold.dst, self._layouts[fold.src].without(fold.op.axis))
-            ready = [loop for loop in self._open if self._results.intersection(loop.uses) <= {*self._layouts}]
+            ready = [loop for loop in self._open if self._layouts.keys() >= self._results & {*loop.uses}]
             led = (loop for loop in ready if any(use.tells_iteration for use in self._known(loop)))
             if loop := next(led, None) or next(iter(ready), None):
                 self._settle(loop)
