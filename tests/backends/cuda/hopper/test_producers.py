@@ -99,6 +99,33 @@ def test_a_persistent_block_goes_on_round_the_stages(rng, stages):
     assert ragged.compile(a, b, steps).definition.tensor_maps
 
 
+@pytest.mark.parametrize("counts_steps", [False, True])
+def test_the_producer_follows_variables_unless_the_pipelined_loop_assigns_them(rng, counts_steps):
+    @T.prim_func
+    def chain(
+        A: T.Tensor((5, 64, 32), T.float16), Next: T.Tensor(5, T.int32), C: T.Tensor((64, 64), T.float32)
+    ):
+        with T.Kernel(1, threads=128):
+            a, acc = T.alloc_shared((64, 16), T.float16), T.alloc_fragment((64, 64), T.float32)
+            item, steps = T.alloc_var(T.int32, init=3), T.alloc_var(T.int32)
+            T.clear(acc)
+            while steps < 6:
+                for k in T.Pipelined(2, num_stages=3):
+                    T.copy(A[item, 0, k * 16], a)
+                    T.gemm(a, a, acc, transpose_B=True)
+                    if counts_steps:
+                        steps += 1
+                if not counts_steps:
+                    steps += 2
+                item = Next[item]
+            T.copy(acc, C)
+
+    kernel, a = tilery.compile(chain, out_idx=[2]), small(rng, (5, 64, 32), "float16")
+    visited = a[[3, 0, 4]].astype(np.float32)
+    assert_same(kernel(a, np.int32([4, 1, 1, 0, 2])), np.einsum("sik,sjk->ij", visited, visited))
+    assert bool(kernel.definition.tensor_maps) != counts_steps
+
+
 def test_an_axis_of_one_element_may_have_any_stride(rng):
     kernel = tilery.compile(matmul(1, 64, 64), out_idx=[2])
     a, b = small(rng, (64,), "float16")[None], small(rng, (64, 64), "float16")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -19,8 +20,10 @@ from tilery.backends.gpu.swizzle import undescribable_memory
 from tilery.backends.gpu.tiles.code import located
 from tilery.backends.gpu.touches import synchronizes_itself
 from tilery.ir import (
+    Allocate,
     Bind,
     Body,
+    BufferStore,
     Call,
     Copy,
     CopyMode,
@@ -34,6 +37,7 @@ from tilery.ir import (
     Node,
     PrimFunc,
     Scope,
+    Stmt,
     While,
     build,
 )
@@ -67,7 +71,7 @@ def add_producer_warp(func: PrimFunc, model: GpuModel) -> PrimFunc:
         return func
     rings, (thread, *_), count = planner.rings, launch.thread_vars, launch.threads[0]
     added, lowered, raised = _producer_threads(count)
-    producer = _leading_to(launch.body, {loop: ring.producer() for loop, ring in rings.items()})
+    producer = _way_to(launch.body, {loop: ring.producer() for loop, ring in rings.items()})
     consumer = _replaced(launch.body, {loop: ring.consumer() for loop, ring in rings.items()})
     counters = tuple(node for ring in rings.values() for node in ring.counter)
     initialise = (
@@ -180,7 +184,7 @@ class _Planner:
 
     def _check_way_there(self, found: Lookahead, ring: Ring) -> None:
         """The producer goes through the loops and branches around this one by itself."""
-        way = _leading_to(self._launch.body, {id(found.loop): ring.producer()})
+        way = _way_to(self._launch.body, {id(found.loop): ring.producer()})
         own = {var for node in walk(ring.declarations + ring.counter) for var in defined_vars(node)}
         inner = {var for node in walk(self._launch.body) for var in defined_vars(node)}
         unknown = (inner | set(self._launch.thread_vars) | memory_written(self._launch)) - own
@@ -212,6 +216,37 @@ def _replaced(body: Body, loops: dict[int, Body]) -> Body:
     return map_children(body, visit)
 
 
+def _way_to(body: Body, loops: dict[int, Body]) -> Body:
+    """`_leading_to`, with a copy of each variable that it reads, if plain statements alone assign that."""
+    plain = list(_plain_statements(body))
+    assigned = memory_written(tuple(node for node in plain if not isinstance(node, BufferStore)))
+    variables = {
+        node.buffer.data for node in plain if isinstance(node, Allocate) and node.buffer.scope is Scope.VAR
+    }
+    while True:
+        way = _leading_to(body, loops)
+        needed = (variables - assigned) & free_vars(way).keys()
+        if not needed:
+            return way
+        variables -= needed
+        loops = loops | {
+            id(node): (node,)
+            for node in plain
+            if isinstance(node, Allocate | BufferStore) and node.buffer.data in needed
+        }
+
+
+def _plain_statements(body: Body) -> Iterator[Stmt]:
+    """Those within branches and loops. A pipelined loop is one statement, since a ring may replace it."""
+    for node in body:
+        if isinstance(node, If):
+            yield from _plain_statements(node.then_body + node.else_body)
+        elif isinstance(node, While) or (isinstance(node, For) and not node.stages):
+            yield from _plain_statements(node.body)
+        else:
+            yield node
+
+
 def _leading_to(body: Body, loops: dict[int, Body]) -> Body:
     """What takes the place of `loops`, with the bindings, branches and loops that it needs."""
     kept: Body = ()
@@ -226,9 +261,8 @@ def _leading_to(body: Body, loops: dict[int, Body]) -> Body:
             arms = _leading_to(node.then_body, loops), _leading_to(node.else_body, loops)
             kept = (If(node.condition, *arms, span=node.span),) * any(arms) + kept
         elif isinstance(node, For | While) and any(id(inner) in loops for inner in walk(node)):
-            if isinstance(node, While):
-                raise Obstacle("it is inside a while loop")
             jumps = {id(jump): (jump,) for jump in escaping_jumps(node.body)}
             inner = _leading_to(node.body, loops | jumps)
-            kept = (replace(node, body=inner, kind=LoopKind.SERIAL, stages=0), *kept)
+            plain = replace(node, kind=LoopKind.SERIAL, stages=0) if isinstance(node, For) else node
+            kept = (replace(plain, body=inner), *kept)
     return kept
