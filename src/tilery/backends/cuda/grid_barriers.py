@@ -49,7 +49,9 @@ def lower_grid_barriers(func: PrimFunc) -> PrimFunc:
         counter = build.buffer("grid_arrivals", (1,), dtypes.uint32, Scope.GLOBAL)
         threads = tuple(map(build.var, ("tx", "ty", "tz")))
         store = BufferStore(counter, _FIRST, _ZERO, span=launch.span)
-        clear = Launch((build.var("bx"),), (build.index(1),), threads, (1, 1, 1), (store,), span=launch.span)
+        clear = Launch(
+            (build.var("bx"),), (build.index(1),), threads, launch.threads, (store,), span=launch.span
+        )
 
         def lowered(node: Node) -> Any:
             is_barrier = isinstance(node, Evaluate) and is_grid_barrier(node.call)
