@@ -126,7 +126,7 @@ def _is_innermost(loop: For) -> bool:
 
 
 def _rows(outer: For, loop: For, known: Analyzer) -> Iterator[_Row]:
-    trips = build.as_int(known.simplify(build.call("sub", loop.stop, loop.start))) or 0
+    trips = build.as_int(known.simplify(build.call("sub", loop.stop, loop.start)))
     few = {inner.var: inner.start for inner in _loops_in(loop)}
     inner = {var for node in walk(outer.body) for var in defined_vars(node)} - {loop.var, *few}
     found = accesses(loop.body)
@@ -135,7 +135,12 @@ def _rows(outer: For, loop: For, known: Analyzer) -> Iterator[_Row]:
             continue
         step = stride(access, loop.var, known)
         places = {each.indices for each in found if each.buffer == access.buffer}
-        row = _Row(loop, access, substitute(access.indices, few), trips * step)
+        # A whole row whose length only the call tells is taken to fill a page.
+        is_whole = trips is None and known.simplify(loop.stop) == known.simplify(
+            build.cast(access.buffer.shape[-1], loop.stop.dtype)
+        )
+        length = _PAGE_BYTES // access.buffer.dtype.bytes if is_whole else trips or 0
+        row = _Row(loop, access, substitute(access.indices, few), length * step)
         if (
             vectors.CACHE_LINE_BYTES <= row.size_bytes <= _LONGEST_ROW_BYTES
             and step <= SMALL_STRIDES[-1] * len(places)

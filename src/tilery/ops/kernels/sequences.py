@@ -4,7 +4,7 @@ import tilery.language as T
 
 # With this few queries, a key is used too seldom to repay its copy into a tile.
 _MOST_SINGLE_QUERIES = 4
-_CPU_TILE = (96, 128)
+_CPU_TILE = (128, 128)
 _CPU_KEYS_AT_ONCE = 256
 
 
@@ -50,9 +50,11 @@ def attention(machine, dtype, dim, value_dim, causal):
             is_narrow = machine.is_gpu and dtype != T.float32
             weights = T.alloc_fragment((block_m, block_n), dtype) if is_narrow else scores
             sums = T.alloc_fragment((block_m, width), T.float32)
-            largest, previous, rescale, step_total, total = [
-                T.alloc_fragment((block_m,), T.float32) for _ in list(range(5))
-            ]
+            largest = T.alloc_fragment((block_m,), T.float32)
+            previous = T.alloc_fragment((block_m,), T.float32)
+            rescale = T.alloc_fragment((block_m,), T.float32)
+            step_total = T.alloc_fragment((block_m,), T.float32)
+            total = T.alloc_fragment((block_m,), T.float32)
             # The last queries see the most keys, so they start first.
             first = (T.ceildiv(queries, block_m) - 1 - bx) * block_m
             kv_head = head // (heads // kv_heads)
@@ -99,7 +101,10 @@ def attention(machine, dtype, dim, value_dim, causal):
             q_row = T.alloc_shared((dim,), T.float32)
             scores = T.alloc_shared((chunk,), T.float32)
             sums = T.alloc_fragment((value_dim,), T.float32)
-            largest, previous, step_total, total = [T.alloc_shared((1,), T.float32) for _ in list(range(4))]
+            largest = T.alloc_shared((1,), T.float32)
+            previous = T.alloc_shared((1,), T.float32)
+            step_total = T.alloc_shared((1,), T.float32)
+            total = T.alloc_shared((1,), T.float32)
             kv_head = head // (heads // kv_heads)
 
             T.copy(q[b, head, query, :], q_row)

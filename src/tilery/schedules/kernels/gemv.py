@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from tilery.ir.traversal import substitute
+from tilery.ir import If, build
+from tilery.ir.traversal import fresh_copy, substitute
 from tilery.schedules.chunks import in_chunks
 from tilery.schedules.contraction import Contraction
 from tilery.schedules.kernels import gemv_cpu, gemv_gpu
@@ -13,6 +14,7 @@ from tilery.schedules.machine import Machine
 from tilery.schedules.tiling import Choice, Space, fastest_axis
 
 MOST_VECTORS = 16
+_FEW_VECTORS = 4
 _CHUNK_ROWS = 264  # whole steps of the kernel
 _LARGE_MATRIX_ELEMENTS = 1 << 20
 
@@ -24,15 +26,26 @@ def gemv_kernel(product: Contraction, machine: Machine) -> Choice:
         return gemv_gpu.kernel(product, runs_along_depth, machine)
     if runs_along_depth:
         return gemv_cpu.dot_products(product, MOST_VECTORS, machine)
+    rows = Space(product.rows)
+    if rows.size is None:
+        # Sums for vectors that are not there would push the others out of the first-level cache.
+        few, many = (_along_columns(product, machine, each) for each in (_FEW_VECTORS, MOST_VECTORS))
+        return replace(
+            many, body=(If(build.call("le", rows.extent, _FEW_VECTORS), fresh_copy(few.body), many.body),)
+        )
+    return _along_columns(product, machine, MOST_VECTORS)
+
+
+def _along_columns(product: Contraction, machine: Machine, most: int) -> Choice:
     axis, *others = product.depth
-    size = _CHUNK_ROWS * (1 if (Space(product.rows).size or MOST_VECTORS) <= 4 else 2)
+    size = _CHUNK_ROWS * (1 if (Space(product.rows).size or most) <= _FEW_VECTORS else 2)
     is_large = Space(product.columns).estimate * Space((axis,)).estimate >= _LARGE_MATRIX_ELEMENTS
     if others or product.batch or not is_large or Space((axis,)).estimate < 2 * size:
-        return gemv_cpu.scaled_rows(product, MOST_VECTORS, machine)
+        return gemv_cpu.scaled_rows(product, most, machine)
     # Memory delivers whole rows fastest, so blocks share out the rows rather than the columns.
     chunks = in_chunks(product.work, axis, size, is_masked=False)
     left, right = substitute((product.left, product.right), chunks.point)
     first = replace(product, work=chunks.first, fold=chunks.first.folds[0], left=left, right=right)
-    choice = gemv_cpu.scaled_rows(replace(first, batch=chunks.first.axes[:1]), MOST_VECTORS, machine)
+    choice = gemv_cpu.scaled_rows(replace(first, batch=chunks.first.axes[:1]), most, machine)
     body = (chunks.partial, *choice.body, *rows_kernel(chunks.second, machine).body)
     return Choice(choice.rule, choice.values | {"block_k": size}, body)
