@@ -72,8 +72,9 @@ def perplexity(checkpoint):
         logits -= logits.max(1, keepdims=True)
         losses = np.log(np.exp(logits).sum(1)) - logits[range(len(logits)), text[1:]]
         values[variant] = value = np.exp(losses.mean())
+        change = value / values["float32"] - 1
         print(
-            f"perplexity of {len(text)} tokens, {variant:24}{value:8.3f}{value / values['float32'] - 1:+8.1%}",
+            f"perplexity of {len(text)} tokens, {variant:24}{value:8.3f}{change:+8.1%}",
             flush=True,
         )
 
@@ -122,9 +123,7 @@ def report_memory(checkpoint, variant):
     model = ours(checkpoint, variant)
     used = max(resident_bytes() for _ in model.generate([1, 2, 3], NEW_TOKENS)) - before
     needed = model.nbytes + Cache(model, NEW_TOKENS + 2).memory.nbytes
-    print(
-        f"memory while decoding, {variant:10}{used / 1e6:6.0f} MB, {used / needed:.2f} of its weights and cache"
-    )
+    print(f"memory, {variant:10}{used / 1e6:6.0f} MB, {used / needed:.2f} of its weights and cache")
 
 
 def memory(checkpoint):

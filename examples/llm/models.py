@@ -40,17 +40,22 @@ class Model:
         self._linear = ops.quantized_linear if self._bits else ops.linear
         self.nbytes = 0
 
-    def _matrix(self, values):
-        matrix = ops.quantize(values, self._bits, target=CPU) if self._bits else np.ascontiguousarray(values)
+    def _matrix(self, values, bits=None):
+        matrix = (
+            ops.quantize(values, bits or self._bits, target=CPU)
+            if self._bits
+            else np.ascontiguousarray(values)
+        )
         self.nbytes += matrix.nbytes
         return matrix
 
     def _vocabulary(self, name):
-        self.embedding = self._matrix(self._checkpoint.tensor(name))
+        """These matrices keep 8 bits at least, since their errors reach the scores directly."""
+        self.embedding = self._matrix(self._checkpoint.tensor(name), 8)
         is_tied = (
             self._checkpoint.config.get("tie_word_embeddings") or "lm_head.weight" not in self._checkpoint
         )
-        self.head = self.embedding if is_tied else self._matrix(self._checkpoint.tensor("lm_head.weight"))
+        self.head = self.embedding if is_tied else self._matrix(self._checkpoint.tensor("lm_head.weight"), 8)
 
     def _project(self, x, weight, bias=None, activation=None):
         return self._linear(x, weight, bias, activation, target=CPU, **self._options)

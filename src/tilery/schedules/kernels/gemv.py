@@ -26,14 +26,12 @@ def gemv_kernel(product: Contraction, machine: Machine) -> Choice:
         return gemv_gpu.kernel(product, runs_along_depth, machine)
     if runs_along_depth:
         return gemv_cpu.dot_products(product, MOST_VECTORS, machine)
-    rows = Space(product.rows)
-    if rows.size is None:
-        # Sums for vectors that are not there would push the others out of the first-level cache.
-        few, many = (_along_columns(product, machine, each) for each in (_FEW_VECTORS, MOST_VECTORS))
-        return replace(
-            many, body=(If(build.call("le", rows.extent, _FEW_VECTORS), fresh_copy(few.body), many.body),)
-        )
-    return _along_columns(product, machine, MOST_VECTORS)
+    rows, choice = Space(product.rows), _along_columns(product, machine, MOST_VECTORS)
+    # Sums for vectors that are not there would push the others out of the first-level cache.
+    for most in (_FEW_VECTORS, 1) if rows.size is None else ():
+        fewer = fresh_copy(_along_columns(product, machine, most).body)
+        choice = replace(choice, body=(If(build.call("le", rows.extent, most), fewer, choice.body),))
+    return choice
 
 
 def _along_columns(product: Contraction, machine: Machine, most: int) -> Choice:
