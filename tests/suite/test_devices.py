@@ -22,6 +22,21 @@ def test_data_stays_on_the_device_between_calls(rng, dtype):
         assert_same(np.asarray(result), expected)
 
 
+def test_dense_notation_leaves_its_result_on_the_device(rng, target):
+    if not tilery.Target(target).is_gpu:
+        pytest.skip("its device is the host")
+    a, b = small(rng, (3, 3)), small(rng, (3, 3))
+    A = tilery.to_device(a)
+    C = tilery.evaluate("C(i,j) = s * A(j,i) + B(i,j)", s=2.0, A=A, B=b)
+    assert C.device == A.device
+    assert tilery.evaluate("C(i,j) += A(i,j)", C=C, A=A) is C
+    assert_same(C.numpy(), 2 * a.T + b + a)
+    with pytest.raises(tilery.ArgumentError, match="out is also the operand A"):
+        tilery.einsum("ij->ji", A, out=A)
+    with pytest.raises(tilery.ArgumentError, match="cannot take arrays on a"):
+        tilery.einsum("ij->ji", A, target="interpreter")
+
+
 def test_device_and_host_arrays_mix_and_are_written_in_place(rng):
     kernel = tilery.compile(programs.axpy(70))
     x, y = small(rng, 70), small(rng, 70)

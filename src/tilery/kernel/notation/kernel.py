@@ -10,12 +10,13 @@ import numpy as np
 
 from tilery.abi import Artifact, CompileOptions
 from tilery.abi.signature import Signature
-from tilery.arrays import dense
+from tilery.arrays import dense, places
 from tilery.arrays.sparse import Tensor
 from tilery.compiler.editing import compile_with_edits
 from tilery.errors import ArgumentError, KernelError, TargetError, TileryError
 from tilery.kernel.kernel import Kernel
 from tilery.kernel.notation import operands
+from tilery.kernel.notation.devices import DeviceCalls
 from tilery.kernel.notation.direct import DirectCall, make_direct_call
 from tilery.kernel.notation.layouts import Layout
 from tilery.kernel.notation.operands import Bound, Shape
@@ -31,7 +32,7 @@ _MAX_LATEST = 4  # so that operands which take turns, such as A and its transpos
 
 
 def compile_signature(signature: Signature, options: CompileOptions) -> NotationKernel:
-    if options.target.is_guess:  # The operands are on the host.
+    if is_guess := options.target.is_guess:  # Operands on a device get a variant of their own.
         options = replace(options, target=Target("cpu"))
     if options.target.kind not in _SPARSE_TARGETS and not is_dense(signature):
         raise TargetError(
@@ -50,7 +51,9 @@ def compile_signature(signature: Signature, options: CompileOptions) -> Notation
         func, remarks = lower(signature)
     options = replace(options, signature=replace(signature, remarks=remarks))
     artifact, from_cache = compile_with_edits(func, options)
-    return NotationKernel(artifact, from_cache=from_cache)
+    kernel = NotationKernel(artifact, from_cache=from_cache)
+    kernel._follows_arrays = is_guess
+    return kernel
 
 
 def _is_scheduled(signature: Signature, target: Target) -> bool:
@@ -76,6 +79,7 @@ class NotationKernel(Kernel):
         is_simple = not self._assignment.accumulates and "out" not in self._names
         self._keyword_count = len(self._names) if is_simple else -1
         self._others: dict[Signature, NotationKernel] = {}
+        self._follows_arrays, self._device_calls = False, DeviceCalls()
         self._own_call = make_direct_call(signature, self._direct_call)
         # Those of the variants that the last calls took, without `out` and with it.
         self._latest: list[tuple[DirectCall, ...]] = [(self._own_call,)] * 2
@@ -128,6 +132,8 @@ class NotationKernel(Kernel):
         values = [named[name] for name in self._names]
         bound = operands.bind(self.signature, values)
         target = None if out is None else operands.bind_out(out, self.signature.result.rank)
+        if kind := next(filter(None, map(places.kind_of, [*values, out])), None):
+            return self._call_on_device(kind, values, bound, out, target)
         result = self._call_directly(dict(zip(self._names, bound, strict=True)), target)
         if result is NotImplemented:
             result = self._call_variant(bound, target)
@@ -135,6 +141,24 @@ class NotationKernel(Kernel):
             return result if out is None else out
         arrays = (each for each in values if hasattr(each, "__dlpack__"))
         return dense.adopt(result, next(arrays, None))
+
+    def _call_on_device(
+        self, kind: str, values: Sequence[Any], bound: Sequence[Bound], out: Any, like: Bound | None
+    ) -> Any:
+        if self._is_fixed or (kind != self.target.kind and not self._follows_arrays):
+            built = "edited or exported" if self._is_fixed else f"compiled for {self.target}"
+            raise ArgumentError(
+                f"{self.signature.text} was {built}, so it cannot take arrays on a {kind} device",
+                hint=f'pass host arrays, or compile it with target="{kind}"',
+            )
+        shapes = [each.shape for each in bound]
+        extents = operands.extents_of(self._assignment, shapes, None if like is None else like.shape)
+        options = self.artifact.options
+        options = options if kind == self.target.kind else replace(options, target=Target(kind))
+        arrays = [value if places.kind_of(value) else held for value, held in zip(values, bound, strict=True)]
+        return self._device_calls.run(
+            self._signature_for(bound, like, extents), options, arrays, out, extents
+        )
 
     def _call_variant(self, bound: Sequence[Bound], out: Bound | None) -> Bound:
         shapes = [each.shape for each in bound]

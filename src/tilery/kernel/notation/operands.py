@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tilery.abi.signature import Operand, Signature
-from tilery.arrays import dense
+from tilery.arrays import dense, places
 from tilery.arrays.dlpack import Unusable
 from tilery.arrays.sparse import Tensor, as_storage, is_sparse
 from tilery.arrays.sparse.levels import MAX_INT32, Array
@@ -104,16 +104,31 @@ def _number(name: str, value: complex, dtype: np.dtype[Any]) -> Array:
     raise ArgumentError(f"{name} is {value!r}, which does not fit the dtype {dtype}")
 
 
+def stand_in(value: Any) -> Array | None:
+    """For an array on a device, one of the same shape and dtype that takes no memory."""
+    try:
+        view = places.device_view(value)
+    except Unusable as reason:
+        raise ArgumentError(f"it {reason}") from None
+    return None if view is None else np.broadcast_to(np.zeros((), view.dtype), view.shape)
+
+
 def _bind(signature: Signature, operand: Operand, value: Any) -> Bound:
     name = operand.name
     try:
-        bound = as_storage(value) if is_sparse(value) else dense_array(value)
+        described = None if is_sparse(value) else stand_in(value)
+        bound = (
+            as_storage(value) if is_sparse(value) else dense_array(value if described is None else described)
+        )
         if bound.ndim != operand.rank:
             raise ArgumentError(
                 f"the expression gives it {operand.rank} indices, but it has the shape {bound.shape}"
             )
         if name in signature.stated_dtypes and bound.dtype != operand.dtype:
             raise ArgumentError(f"it must have dtype {operand.dtype}, but has dtype {bound.dtype}")
+        if described is not None:
+            operand_dtype(described.dtype)
+            return described
         is_plain = isinstance(bound, np.ndarray) and operand.format == "dense"
         if name in signature.stated_formats and not is_plain:
             bound = as_storage(bound, Format.parse(operand.format, operand.rank))
@@ -142,6 +157,8 @@ def bind_out(out: Any, rank: int) -> Bound:
         bound: Bound = out
     elif is_sparse(out):
         raise ArgumentError("out must be a sparse.Tensor or a dense array", hint="pass an earlier result")
+    elif (described := stand_in(out)) is not None:
+        bound = described
     else:
         try:
             bound = dense.view(out)
@@ -150,7 +167,7 @@ def bind_out(out: Any, rank: int) -> Bound:
     if bound.ndim != rank:
         raise ArgumentError(f"out must have {rank} axes, but has the shape {bound.shape}")
     array = bound.values if isinstance(bound, Tensor) else bound
-    if not array.flags.writeable or dense.overlaps_itself(array):
+    if (not array.flags.writeable or dense.overlaps_itself(array)) and not places.kind_of(out):
         raise ArgumentError("out is written, so it must be writable, but is read-only or overlaps itself")
     return bound
 
