@@ -96,6 +96,15 @@ def test_a_schedule_stays_inside_small_limits_once_it_is_lowered(name, kind, lim
         assert definition.block_dim[0] <= 96
 
 
+def test_folds_of_two_dtypes_fit_where_they_cannot_share_bytes():
+    @T.prim_func
+    def largest(X: T.Tensor((3, 512)), y: T.Tensor((3,))):
+        for i, j in T.grid(3, 512):
+            y[i] = T.max(y[i], X[i, j])  # An int32 fold tells whether a row is all NaN.
+
+    assert tilery.compile(largest, target="webgpu -max_shared_memory_per_block=1024").kernel_source
+
+
 @pytest.mark.parametrize("batch", [1, 4, T.dynamic("m")], ids=str)
 def test_the_vector_is_staged_only_if_it_fits(batch):
     func = nests.matmul(batch, 128, 4096, transpose_b=True)[0]

@@ -60,7 +60,7 @@ def _turned(work: Fused, axes: Axes) -> tuple[Axis, list[BufferLoad]] | None:
         and written.isdisjoint(free_vars(load))
     }
     down = next((axis for axis in along.values() if axis not in (None, axes[-1])), None)
-    return down and (down, [load for load, axis in along.items() if axis == down])
+    return None if down is None else (down, [load for load, axis in along.items() if axis == down])
 
 
 def _through_tiles(
