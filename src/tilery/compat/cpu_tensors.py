@@ -14,10 +14,10 @@ from collections.abc import Callable
 from types import FrameType, ModuleType, SimpleNamespace
 from typing import Any
 
-import torch
-
 from tilery.targets import Target
 
+torch: Any = sys.modules["torch"]  # The script has imported it.
+_FunctionMode: Any = torch.overrides.TorchFunctionMode
 _CUDA = re.compile(r"cuda(:\d+)?")
 
 
@@ -35,7 +35,7 @@ def _is_cuda(value: object) -> bool:
     return isinstance(value, str | torch.device) and bool(_CUDA.fullmatch(str(value)))
 
 
-class _OnTheCpu(torch.overrides.TorchFunctionMode):
+class _OnTheCpu(_FunctionMode):  # type: ignore[misc]
     def __init__(self, announce: Callable[[], None]) -> None:
         super().__init__()
         self._announce = announce
