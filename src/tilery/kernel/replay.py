@@ -167,7 +167,9 @@ def _scalars_passed_on(
     slots = {param: at for at, param in enumerate(inputs) if isinstance(param, Var) and param not in used}
     places = {
         entries[step.launch].symbol: [
-            (at, slots[each]) for at, each in enumerate(step.arguments) if each in slots
+            (at, slots[each])
+            for at, each in enumerate(step.arguments)
+            if isinstance(each, Var) and each in slots
         ]
         for step in walk(plan.body)
         if isinstance(step, Dispatch)
