@@ -349,8 +349,9 @@ def test_the_interpreter_tiles_only_long_loops(rng):
     assert tilery.compile(nests.matmul(3, 4, 5)[0], target="interpreter").definition.block_dim == (1, 1, 1)
 
 
-def test_dense_notation_takes_halves_and_sums_them_in_float32():
-    ones = np.ones(4096, np.float16)
+@pytest.mark.parametrize("dtype", [T.float16, T.bfloat16])
+def test_dense_notation_takes_halves_and_sums_them_in_float32(dtype):
+    ones = np.ones(4096, dtype.numpy)
     np.testing.assert_array_equal(
-        tilery.einsum("i,i", ones, ones, target="cpu"), np.float16(4096), strict=True
+        tilery.einsum("i,i", ones, ones, target="cpu"), np.array(4096, dtype.numpy), strict=True
     )

@@ -34,6 +34,7 @@ from tilery.notation.terms import (
 
 Point = dict[str, Scalar]
 
+HALVES = ("float16", "bfloat16")  # which only an all-dense expression takes, and sums in float32
 LONGEST_SHORT_EXTENT = 16
 LEAST_WORK_FOR_A_VARIANT = 1 << 18
 
@@ -103,7 +104,7 @@ class _Writer:
     def _stored(self, total: Sum) -> Read:
         order = [index for read in reversed(self._given) for index in read.by_level]
         indices = tuple(sorted(total.free, key=order.index))
-        dtype = np.dtype(np.float32) if total.dtype == np.float16 else total.dtype
+        dtype = np.dtype(np.float32) if total.dtype.name in HALVES else total.dtype
         tensor = Tensor(f"sum_{''.join(total.indices)}", Format.parse("dense", len(indices)), dtype)
         shape = values_shape([self._sizes[index] for index in indices], dtype)
         array = self.code.allocate(tensor.name, shape, numbers.part_type(dtype))

@@ -95,7 +95,7 @@ def _plain_function(program: Any) -> PrimFunc:
 def _nest_of(text: str, dtype: DType) -> PrimFunc:
     assignment = parse(text)
     operands = tuple(
-        Operand(name, rank, "dense", dtype, "int32") for name, rank in assignment.operands.items()
+        Operand(name, rank, "dense", dtype.numpy.name, "int32") for name, rank in assignment.operands.items()
     )
     result = assignment.result
     described = Operand(result.name, len(result.indices), "dense", value_type(text, operands).name, "int32")

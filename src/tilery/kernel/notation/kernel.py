@@ -23,7 +23,7 @@ from tilery.kernel.notation.operands import Bound, Shape
 from tilery.kernel.notation.signatures import with_operands
 from tilery.notation import parse
 from tilery.notation.assembly import OTHER_PATTERN, TOO_MANY_ENTRIES
-from tilery.notation.dense import is_dense, loop_nest, short_extents
+from tilery.notation.dense import HALVES, is_dense, loop_nest, short_extents
 from tilery.notation.lowering import lower
 from tilery.targets import Target
 
@@ -39,10 +39,11 @@ def compile_signature(signature: Signature, options: CompileOptions) -> Notation
             f"sparse operands and results cannot run on the target {options.target}",
             hint='use target="cpu" or target="interpreter", or make them dense',
         )
-    halves = [each.name for each in signature.operands if each.dtype == "float16"]
+    halves = [each for each in signature.operands if each.dtype in HALVES]
     if halves and (signature.gives_tensor or not is_dense(signature)):
         raise ArgumentError(
-            f"{halves[0]}: values of type float16 are supported only where every tensor is a dense array",
+            f"{halves[0].name}: values of type {halves[0].dtype} are supported only where every tensor "
+            "is a dense array",
             hint="convert them to float32",
         )
     if halves or _is_scheduled(signature, options.target):

@@ -10,12 +10,13 @@ from tilery.abi.signature import Operand
 from tilery.arrays.sparse import Tensor, trusted
 from tilery.arrays.sparse.levels import Array
 from tilery.formats import Format
+from tilery.kernel.notation.operands import operand_dtype
 
 
 class Layout:
     def __init__(self, operand: Operand) -> None:
         self.format = format = Format.parse(operand.format, operand.rank)
-        self.dtype = np.dtype(operand.dtype)
+        self.dtype = operand_dtype(operand.dtype)
         self.rank = operand.rank
         self.is_dense = format.is_dense
         self.is_plain = operand.format == "dense"

@@ -15,9 +15,11 @@ from tilery.arrays.sparse import Tensor, as_storage, is_sparse
 from tilery.arrays.sparse.levels import MAX_INT32, Array
 from tilery.arrays.sparse.operands import dense_array
 from tilery.arrays.sparse.validation import value_dtype
+from tilery.dtypes import DType
 from tilery.errors import ArgumentError, FormatError
 from tilery.formats import Format
 from tilery.notation import Assignment
+from tilery.notation.dense import HALVES
 from tilery.notation.lowering import indices_of
 
 Shape = tuple[int, ...]
@@ -84,9 +86,9 @@ def bind(signature: Signature, values: Sequence[Any]) -> list[Bound]:
 
 
 def operand_dtype(dtype: Any) -> np.dtype[Any]:
-    """A dtype of sparse values, or float16, which only an all-dense expression takes."""
-    is_half = dtype is np.float16 or str(dtype).removeprefix("torch.") == "float16"
-    return np.dtype(np.float16) if is_half else value_dtype(dtype)
+    """A dtype of sparse values, or one of `HALVES`."""
+    name = dtype.__name__ if isinstance(dtype, type) else str(dtype).removeprefix("torch.")
+    return DType(name).numpy if name in HALVES else value_dtype(dtype)
 
 
 def number_dtype(value: complex, others: Sequence[np.dtype[Any]]) -> np.dtype[Any]:
