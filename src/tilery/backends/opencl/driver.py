@@ -52,10 +52,11 @@ class OpenClDriver(Driver):
         except cl.Error as error:
             raise rejection(f"OpenCL on {self.name}", str(error), source, edited_file) from None
         with self.checked():
-            found = {kernel.function_name: kernel for kernel in program.all_kernels()}
+            found, names = {}, program.get_info(cl.program_info.KERNEL_NAMES).split(";")
             for entry in entries:
-                if entry.symbol not in found:
+                if entry.symbol not in names:
                     raise missing_entry(entry.symbol, edited_file)
+                found[entry.symbol] = cl.Kernel(program, entry.symbol)
                 self._check(found[entry.symbol], entry)
         return found
 
