@@ -25,7 +25,7 @@ SHUFFLES(int) SHUFFLES(unsigned) SHUFFLES(long) SHUFFLES(unsigned long) SHUFFLES
         return fiber_update(cell, [value = (T)given](T old) { return next; }); \
     }
 ATOMIC(atomicAdd, old + value) ATOMIC(atomicMin, old < value ? old : value) ATOMIC(atomicMax, old > value ? old : value)
-ATOMIC(atomicAnd, old & value) ATOMIC(atomicOr, old | value) ATOMIC(atomicXor, old ^ value)
+ATOMIC(atomicAnd, old & value) ATOMIC(atomicOr, old | value) ATOMIC(atomicXor, old ^ value) ATOMIC(atomicExch, value)
 template <class T> T atomicCAS(T *cell, T expected, T desired) {
     return fiber_update(cell, [=](T old) { return old == expected ? desired : old; });
 }
