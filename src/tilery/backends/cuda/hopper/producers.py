@@ -93,7 +93,7 @@ def add_producer_warp(func: PrimFunc, model: GpuModel) -> PrimFunc:
 
 
 class _Threads(NamedTuple):
-    count: int
+    added: int
     give_registers: Body = ()
     take_registers: Body = ()
 
