@@ -118,7 +118,9 @@ class _PlanPrinter:
                 return f"{buffer.name} = view({buffer.data.name}, {sizes_text(buffer.shape)}, {buffer.dtype})"
             case Dispatch(launch, arguments, grid):
                 definition = self._definitions[launch]
-                passed = "".join(f", {argument.name}" for argument in arguments)
+                passed = "".join(
+                    f", {argument.name}" for argument in arguments if isinstance(argument, Buffer | Var)
+                )
                 shape = f"grid={sizes_text(grid)}, block={definition.block_dim}"
                 return f"launch({definition.options.kernel_name}{passed}, {shape})"
         return type(step).__name__.lower()

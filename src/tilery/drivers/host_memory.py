@@ -15,7 +15,7 @@ def bytes_at(address: int, size_bytes: int) -> NDArray[np.uint8] | None:
     """A view, or None unless both of its ends can be read."""
     if not 0 < address <= (1 << _ADDRESS_BITS) - size_bytes:
         return None
-    view = np.frombuffer((ctypes.c_uint8 * size_bytes).from_address(address), np.uint8)
+    view = np.frombuffer(memoryview((ctypes.c_uint8 * size_bytes).from_address(address)), np.uint8)
     reader, writer = os.pipe()
     try:
         # The system refuses a bad address, where reading it here would end the process.

@@ -69,7 +69,7 @@ def map_children(tree: _Tree, rule: Rule) -> _Tree:
     """Apply `rule` to the direct children. An unchanged tree comes back as the same object."""
     if type(tree) in _LEAVES:
         return tree
-    if type(tree) is Call:  # By far the commonest node.
+    if isinstance(tree, Call):  # By far the commonest node.
         args = tuple(map(rule, tree.args))
         is_same = all(map(is_, args, tree.args))
         return tree if is_same else Call(tree.op, args, tree.type, span=tree.span)  # type: ignore[return-value]

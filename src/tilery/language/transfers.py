@@ -8,6 +8,7 @@ from contextlib import nullcontext
 from tilery import dtypes, ir
 from tilery.ir import CopyMode, Scope, build
 from tilery.ir.clusters import check_transfer
+from tilery.ir.warps import WARP_SIZE
 from tilery.language import promotion
 from tilery.language.barriers import barrier_address
 from tilery.language.buffers import Point
@@ -16,7 +17,7 @@ from tilery.language.instructions import count, emit, in_range, issue
 from tilery.language.launch import enclosing_launch
 from tilery.language.pointers import Pointer
 from tilery.language.regions import paired
-from tilery.language.roles import WARP_SIZE, Branch, shuffle_elect
+from tilery.language.roles import Branch, shuffle_elect
 from tilery.language.scalars import Scalar, integer, operand, static_flag, static_int
 from tilery.language.tile_ops import check_shareable
 from tilery.language.tracer import current

@@ -120,7 +120,7 @@ class _Narrower(ScopedRewriter):
                 self._counters[buffer] = build.buffer(buffer.name, (), int32, Scope.VAR)
                 return replace(node, buffer=self._counters[buffer])
             case BufferStore(buffer, _, value) if buffer in self._counters:
-                return replace(node, buffer=self._counters[buffer], value=self._narrow(value, known))
+                return replace(node, buffer=self._counters[buffer], value=self._narrow(value, known) or value)
             case BufferLoad() | AddressOf() | BufferStore() | Atomic():
                 others = map_children(replace(node, indices=()), lambda child: self.visit(child, known))
                 return self._flattened(others, node.indices, known)

@@ -245,7 +245,11 @@ def reserve(func: PrimFunc, cells: Sequence[Buffer], model: GpuModel) -> PrimFun
         return func
     launch = groups.launch_of(func)
     added = tuple(Allocate(cell) for cell in cells)
-    tiles = [Allocate(node.buffer, span=node.span) for node in walk(launch.body) if _declares_tile(node)]
+    tiles = [
+        Allocate(node.buffer, span=node.span)
+        for node in walk(launch.body)
+        if isinstance(node, Allocate | DeclBuffer) and node.buffer.scope is Scope.SHARED
+    ]
     if model.casts_pointers and launch.body and _is_shared(launch.body[0]):
         allocation = launch.body[0]
         assert isinstance(allocation, Allocate)
@@ -267,10 +271,6 @@ def reserve(func: PrimFunc, cells: Sequence[Buffer], model: GpuModel) -> PrimFun
     func = groups.with_launch(func, replace(launch, body=body))
     _check_fit(func, [*tiles, *added], model)
     return func
-
-
-def _declares_tile(node: Node) -> bool:
-    return isinstance(node, Allocate | DeclBuffer) and node.buffer.scope is Scope.SHARED
 
 
 def placements(func: PrimFunc) -> dict[Var, range]:

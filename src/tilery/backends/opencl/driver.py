@@ -52,7 +52,7 @@ class OpenClDriver(Driver):
         except cl.Error as error:
             raise rejection(f"OpenCL on {self.name}", str(error), source, edited_file) from None
         with self.checked():
-            found, names = {}, program.get_info(cl.program_info.KERNEL_NAMES).split(";")
+            found, names = {}, str(program.get_info(cl.program_info.KERNEL_NAMES)).split(";")
             for entry in entries:
                 if entry.symbol not in names:
                     raise missing_entry(entry.symbol, edited_file)

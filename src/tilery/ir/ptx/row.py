@@ -23,7 +23,7 @@ class Operand(NamedTuple):
     name: str
     kind: str
     access: str = ""  # "in", "out" or "inout"
-    count: str = ""  # a number, the name of a constant, or such as "n/2"
+    count: str = ""  # type: ignore[assignment]  # a number, the name of a constant, or such as "n/2"
 
     @property
     def is_constant(self) -> bool:

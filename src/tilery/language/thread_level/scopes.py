@@ -18,11 +18,12 @@ from tilery.ir import Expr, PointerType, Scope, Var, build
 from tilery.ir.clusters import block_rank, check_cluster
 from tilery.ir.effects import accesses
 from tilery.ir.traversal import children, defined_vars, rewrite, substitute, walk
+from tilery.ir.warps import WARP_SIZE
 from tilery.language import loops, promotion
 from tilery.language.buffers import suggested_name
 from tilery.language.diagnostics import builtin, here, mistake
 from tilery.language.launch import MIXED_DIALECTS, dimensions
-from tilery.language.roles import GROUP_SIZE, WARP_SIZE, WARPS_PER_GROUP, linear_thread
+from tilery.language.roles import GROUP_SIZE, WARPS_PER_GROUP, linear_thread
 from tilery.language.scalars import Alias, Scalar, plain
 from tilery.language.tracer import Kind, Tracer, current, is_per_thread
 

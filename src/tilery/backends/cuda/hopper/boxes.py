@@ -163,7 +163,8 @@ def _plain_sides(tile: Region, extents: Sequence[int], known: Analyzer) -> tuple
     """A box lands as one run of bytes, so it spans an axis only if it is all of those after it."""
     shape, size = build.static_ints(tile.buffer.shape), tile.buffer.dtype.bytes
     strides, unit = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))], TILE_ALIGNMENT // size
-    sides, run = [], 1
+    sides: list[int] = []
+    run = 1
     for axis, extent in zip(reversed(tile.axes), reversed(extents), strict=True):
         sides.insert(0, _side(extent, unit // math.gcd(run, unit)) if run == strides[axis] else 1)
         run = run * extent if sides[0] == extent and run == strides[axis] else 0
