@@ -110,7 +110,7 @@ BOASTFUL = saved(
         (saved(np.save, np.ones(4)) + b"x", "there are more"),
         (saved(np.save, np.ones(4))[:20], "damaged"),
         (BOASTFUL, "promises 800000000000000 bytes"),
-        (gzip.compress(BOASTFUL), "promises"),
+        (gzip.compress(BOASTFUL, mtime=0), "promises"),
         (zipped(BOASTFUL), "promises"),
         (saved(np.savez, **CSR)[:-30], "damaged"),
         (saved(np.savez, **CSR | {"indices": [2]}), "coordinate 2"),

@@ -129,7 +129,7 @@ def test_an_invalid_file_names_itself_the_line_and_the_cause(read, encode, conte
         ("a.tns", "# nothing\n", "shape is unknown"),
         ("a.tns", "", "empty"),
         ("a.txt", "1 1 1.0\n", "no kind of file"),
-        ("a.mtx.gz", gzip.compress(PLAIN.encode())[:-9], "cut short"),
+        ("a.mtx.gz", gzip.compress(PLAIN.encode(), mtime=0)[:-9], "cut short"),
         ("a.tns", "1" * 6_000_000, "longer than"),
     ],
     ids=lambda value: str(value)[:20],
