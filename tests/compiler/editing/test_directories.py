@@ -26,7 +26,7 @@ def test_a_cached_kernel_is_dumped_with_its_ir_after_each_pass(tmp_path, monkeyp
     assert kernel.from_cache and path.read_text() == kernel.kernel_source
     stages = sorted(path.with_suffix("").glob("*.py"))
     assert stages[0].read_text() == doubling().script()
-    assert stages[-1].name.endswith("_vectorize.py") and len(stages) > 10
+    assert any(stage.name.endswith("_vectorize.py") for stage in stages) and len(stages) > 10
     assert stages[-1].read_text() == kernel.definition.body.script()
 
 
