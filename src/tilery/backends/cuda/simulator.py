@@ -73,7 +73,9 @@ class _Module:
     def _argument(self, given: Any) -> Any:
         if isinstance(given, TensorMapArgument):
             view = given.view
-            array = np.lib.stride_tricks.as_strided(view.memory, view.shape, view.strides)
+            # NumPy cannot restride every float8, and a copy only moves their bits.
+            memory = view.memory.view(np.uint8) if view.itemsize == 1 else view.memory
+            array = np.lib.stride_tricks.as_strided(memory, view.shape, view.strides)
             return ptxsim.TensorMap(array, given.box, given.swizzle)
         return _in_whole_words(given) if self._swaps_words else given
 

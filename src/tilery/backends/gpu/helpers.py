@@ -41,6 +41,11 @@ _ATOMIC_IN_WORD = """
     }"""
 # Rounding down and setting the lowest bit that is kept leaves at most 24 bits.
 _INTEGER_TO_ODD = "return (float)(a < 0x1000000 && LOWER ? a : (a & ~0xff) | (a & 0xff ? 0x100 : 0));"
+_LONG_TO_ODD = (
+    "$T lost = 0;",
+    "for ($T kept = a; !(kept < 0x1000000 && LOWER); kept >>= 1) lost = lost * 2 + 1;",
+    "return (float)((a & ~lost) | (a & lost ? lost + 1 : 0));",
+)
 
 
 class GpuHelpers(Helpers):
@@ -99,8 +104,9 @@ class GpuHelpers(Helpers):
         if op in ("popcount", "clz") and dtype != dtypes.uint32:
             return function(op, dtype, f"return {_bit_count(op, dtype)};")
         if op == "round_to_odd" and dtype.is_integer:
-            lower = "a > -0x1000000" if dtype.kind == "int" else ""
-            return function(op, dtype, _INTEGER_TO_ODD.replace(" && LOWER", lower and f" && {lower}"))
+            name, lines = ("kept", _LONG_TO_ODD) if dtype.bits == 64 else ("a", (_INTEGER_TO_ODD,))
+            lower = f" && {name} > -0x1000000" if dtype.kind == "int" else ""
+            return function(op, dtype, *(line.replace(" && LOWER", lower) for line in lines))
         if op == "to_float32" and is_narrow_float(dtype):
             return function(op, dtype, *_C.widening(dtype, "a"))
         if op.startswith("to_") and is_narrow_float(DType(op[3:])):

@@ -90,7 +90,7 @@ class _Scalars(_Wrapper):
             self.widths = outer
             return replace(others, indices=indices)
         match new := super().visit(node, known):
-            case Call("round_to_odd", (Cast(value),)) if value.dtype.is_integer and value.dtype.bits == 32:
+            case Call("round_to_odd", (Cast(value),)) if value.dtype.is_integer:
                 return replace(new, args=(value,))  # which needs no float64
             case Call("floordiv" | "floormod" as op) if _divides_naturals(node, known):
                 return replace(new, op=op.replace("floor", "trunc"))
