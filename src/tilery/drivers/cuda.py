@@ -9,7 +9,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from tilery.drivers.devices import DeviceInfo, DeviceLimits
+from tilery.drivers.devices import DeviceInfo, DeviceLimits, required
 from tilery.drivers.streams import Dim3
 from tilery.errors import KernelError, TargetError, TileryError
 
@@ -33,10 +33,7 @@ def devices(kind: str = "cuda") -> list[DeviceInfo]:
 
 
 def api() -> CudaApi:
-    found = _opened()
-    if isinstance(found, str):
-        raise TargetError(f"there is no CUDA device to run on: {found}", hint=_SIMULATE)
-    return found
+    return required(_opened(), "CUDA", _SIMULATE)
 
 
 @functools.cache

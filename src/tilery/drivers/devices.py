@@ -5,7 +5,11 @@ from __future__ import annotations
 import importlib
 import sys
 from dataclasses import dataclass
+from typing import TypeVar
 
+from tilery.errors import TargetError
+
+_Found = TypeVar("_Found")
 _NO_LIMIT = sys.maxsize
 _APIS = {
     "cuda": "cuda",
@@ -46,3 +50,10 @@ def devices(kind: str) -> list[DeviceInfo]:
 
 def attached(kind: str) -> DeviceInfo | None:
     return next(iter(devices(kind)), None)
+
+
+def required(found: _Found | str, vendor: str, hint: str) -> _Found:
+    """What a driver's search found. Text in its place says why there is nothing."""
+    if isinstance(found, str):
+        raise TargetError(f"there is no {vendor} device to run on: {found}", hint=hint)
+    return found

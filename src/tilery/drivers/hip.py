@@ -10,7 +10,7 @@ from ctypes import c_size_t, c_void_p
 from typing import Any
 
 from tilery.drivers import rocm
-from tilery.drivers.devices import DeviceInfo, DeviceLimits
+from tilery.drivers.devices import DeviceInfo, DeviceLimits, required
 from tilery.drivers.streams import Dim3
 from tilery.errors import KernelError, TargetError
 
@@ -28,10 +28,7 @@ def devices(kind: str = "hip") -> list[DeviceInfo]:
 
 
 def api() -> HipApi:
-    found = _opened()
-    if isinstance(found, str):
-        raise TargetError(f"there is no AMD device to run on: {found}", hint=rocm.INSTALL_HINT)
-    return found
+    return required(_opened(), "AMD", rocm.INSTALL_HINT)
 
 
 @functools.cache

@@ -7,8 +7,7 @@ import importlib
 import os
 from typing import Any
 
-from tilery.drivers.devices import DeviceInfo, DeviceLimits
-from tilery.errors import TargetError
+from tilery.drivers.devices import DeviceInfo, DeviceLimits, required
 
 _INSTALL = 'pip install "tilery[opencl]", and a driver: the GPU\'s own, or PoCL (apt install pocl-opencl-icd)'
 
@@ -19,10 +18,7 @@ def devices(kind: str = "opencl") -> list[DeviceInfo]:
 
 
 def find_device() -> Any:
-    found = _found()
-    if isinstance(found, str):
-        raise TargetError(f"there is no OpenCL device to run on: {found}", hint=_INSTALL)
-    return found[0]
+    return required(_found(), "OpenCL", _INSTALL)[0]
 
 
 @functools.cache

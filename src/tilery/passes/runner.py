@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import partial, update_wrapper
 
 from tilery.errors import CompileError
 from tilery.ir import PrimFunc
@@ -51,6 +52,11 @@ def run_passes(func: PrimFunc, passes: Iterable[Pass], *, verify_each: bool | No
                 error.add_note(f"found in the output of the pass {name_of(step)}")
                 raise
     return func
+
+
+def bound(step: Callable[..., PrimFunc], **arguments: object) -> Pass:
+    """`step` as a pass, under its own name."""
+    return update_wrapper(partial(step, **arguments), step)
 
 
 def name_of(step: Pass) -> str:

@@ -85,9 +85,9 @@ class _WishFinder(ScopedRewriter):
             case BufferLoad() | BufferStore() | Atomic():
                 self.wishes += unproved_bounds(node.buffer, node.indices, known)
             case If(condition, _, else_body) if not else_body or _touches_global(node.then_body):
-                self.wishes += _conjuncts(condition)
+                self.wishes += _comparisons(condition)
             case Select(condition, if_true) if _touches_global(if_true):
-                self.wishes += _conjuncts(condition)
+                self.wishes += _comparisons(condition)
         self.descend(node, known)
         return node
 
@@ -99,13 +99,12 @@ def _touches_global(tree: Expr | Body) -> bool:
     )
 
 
-def _conjuncts(condition: Expr) -> Iterator[Expr]:
-    match condition:
-        case Call("and" | "bit_and", operands):
-            for operand in operands:
-                yield from _conjuncts(operand)
-        case Call("lt" | "le" | "gt" | "ge", (a, _)) if a.dtype == int64:
-            yield condition
+def _comparisons(condition: Expr) -> Iterator[Expr]:
+    """The parts of a conjunction that order two indices."""
+    for part in build.conjuncts(condition):
+        match part:
+            case Call("lt" | "le" | "gt" | "ge", (a, _)) if a.dtype == int64:
+                yield part
 
 
 def _hoist_index_loads(loop: For) -> tuple[Body, For]:

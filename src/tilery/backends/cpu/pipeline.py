@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from functools import partial, update_wrapper
-
 from tilery.backends.cpu.debugging import keep_names
 from tilery.backends.cpu.dot_products import use_dot_products
 from tilery.backends.cpu.fibers import finish_at_once, needs_fibers, run_as_fibers
@@ -20,7 +17,7 @@ from tilery.ir import PrimFunc
 from tilery.passes.check_races import check_races
 from tilery.passes.guard_accesses import guard_accesses
 from tilery.passes.legalize import legalize_arithmetic
-from tilery.passes.runner import Pass
+from tilery.passes.runner import Pass, bound
 from tilery.passes.scoped import is_trusted
 from tilery.passes.simplify import simplify
 from tilery.passes.version_loops import version_loops
@@ -28,18 +25,15 @@ from tilery.targets.cpu import CpuModel
 
 
 def pipeline(launch: PrimFunc, cpu: CpuModel, *, debug_symbols: bool = False) -> list[Pass]:
-    def for_cpu(step: Callable[[PrimFunc, CpuModel], PrimFunc]) -> Pass:
-        return update_wrapper(partial(step, cpu=cpu), step)  # type: ignore[call-arg]
-
     if is_trusted(launch):  # It is plain serial loops already, and needs no guards.
-        return [legalize_arithmetic, for_cpu(vectorize)]
+        return [legalize_arithmetic, bound(vectorize, cpu=cpu)]
     steps: list[Pass] = [
         simplify,  # Writes out names in indices, which every analysis below reads.
         check_races,
         finish_at_once,
         # These need whole tile operations, to tell them from per-thread code.
         *([run_as_fibers] if needs_fibers(launch) else [clear_unwritten_tiles, split_threads]),
-        for_cpu(lower_gemms),  # Turns copies into packing, so it precedes their lowering.
+        bound(lower_gemms, cpu=cpu),  # Turns copies into packing, so it precedes their lowering.
         lower_tile_ops,
         lower_block_atomics,
         legalize_arithmetic,
@@ -49,8 +43,8 @@ def pipeline(launch: PrimFunc, cpu: CpuModel, *, debug_symbols: bool = False) ->
         simplify,  # Decides the user's own guards in the interior versions.
         prefetch_rows,
         guard_accesses,
-        for_cpu(vectorize),  # Late: it turns guards into masks, and its accesses are raw addresses.
-        for_cpu(use_dot_products),
+        bound(vectorize, cpu=cpu),  # Late: it turns guards into masks, and its accesses are raw addresses.
+        bound(use_dot_products, cpu=cpu),
     ]
     if debug_symbols:  # Statements then run in the order of their lines, and tiles stay whole.
         return [keep_names, *(step for step in steps if step is not fuse_loops)]

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial, update_wrapper
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tilery.backends.gpu.barriers import insert_barriers
@@ -22,7 +21,7 @@ from tilery.ir.effects import accesses
 from tilery.passes.check_races import check_races
 from tilery.passes.guard_accesses import guard_accesses
 from tilery.passes.limits import check_thread_memory, limit_unrolling
-from tilery.passes.runner import Pass
+from tilery.passes.runner import Pass, bound
 from tilery.passes.simplify import simplify
 
 
@@ -57,11 +56,6 @@ def pipeline(
         order_blocks,  # Late, since it hides from the analyser which block is which.
         bound(narrow_indices, model=model),
     ]
-
-
-def bound(step: Callable[..., PrimFunc], **arguments: object) -> Pass:
-    """`step` as a pass, under its own name."""
-    return update_wrapper(partial(step, **arguments), step)
 
 
 def check_threads(func: PrimFunc, model: GpuModel) -> PrimFunc:

@@ -36,10 +36,11 @@ class PortableBackend(GpuBackend):
 
     def passes(self, launch: PrimFunc, model: GpuModel) -> list[Pass]:
         from tilery.backends.gpu.legalize import legalize_scalars, refuse_vector_types, wrap_data_arithmetic
-        from tilery.backends.gpu.pipeline import bound, pipeline
+        from tilery.backends.gpu.pipeline import pipeline
         from tilery.backends.gpu.refusals import refuse_grid_waits
         from tilery.backends.gpu.reports import record_reports
         from tilery.backends.gpu.swizzling import swizzle_tiles
+        from tilery.passes.runner import bound
 
         return [
             bound(refuse_vector_types, model=model),

@@ -33,8 +33,8 @@ class OpenClBackend(PortableBackend):
         return self.model(), self._has_doubles()
 
     def refusals(self) -> list[Pass]:
-        from tilery.backends.gpu.pipeline import bound
         from tilery.backends.gpu.refusals import refuse_dtypes
+        from tilery.passes.runner import bound
 
         hint = "this device lacks cl_khr_fp64: use float32"
         refuse = bound(refuse_dtypes, target="opencl", is_refused="float64".__eq__, hint=hint)

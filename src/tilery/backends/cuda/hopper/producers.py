@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from tilery import dtypes
 from tilery.backends.cuda.hopper.boxes import UNIT_BYTES, Boxes, mappable_arrays, strides_of
 from tilery.backends.cuda.hopper.rings import Ring
-from tilery.backends.cuda.tiles.code import WARP_SIZE, instruction
+from tilery.backends.cuda.tiles.code import instruction
 from tilery.backends.cuda.tiles.lookahead import Lookahead, rewrite_pipelined
 from tilery.backends.cuda.tiles.matrix_moves import is_multiple
 from tilery.backends.cuda.tiles.tile_flow import Obstacle, size_bytes
@@ -44,6 +44,7 @@ from tilery.ir import (
 from tilery.ir.effects import accesses, memory_written
 from tilery.ir.intrinsics import has_effect
 from tilery.ir.traversal import defined_vars, free_vars, fresh_copy, map_children, walk
+from tilery.ir.warps import WARP_SIZE
 from tilery.passes.remarks import remark
 from tilery.passes.scoped import analyzer_for, inside, throughout
 from tilery.passes.simplify import escaping_jumps, simplify

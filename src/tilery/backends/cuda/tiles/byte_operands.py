@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from tilery import dtypes
 from tilery.arith import Analyzer
-from tilery.backends.cuda.tiles.code import WARP_SIZE, WORD_BYTES, instruction, register, repeated, total
+from tilery.backends.cuda.tiles.code import WORD_BYTES, instruction, register, repeated, total
 from tilery.backends.cuda.tiles.matrix_moves import ROW_BYTES, is_multiple
 from tilery.backends.cuda.tiles.warp_grid import COLUMNS, WarpGrid
 from tilery.backends.gpu.tiles.unit import Site
@@ -29,6 +29,7 @@ from tilery.ir import (
     Scope,
     build,
 )
+from tilery.ir.warps import WARP_SIZE
 
 _DEPTH = 32
 # For even and for odd columns: the order of the bytes in the first two lanes of four, and in the others.

@@ -8,7 +8,6 @@ from tilery import dtypes
 from tilery.arith import Analyzer
 from tilery.ir import AddressOf, Body, Buffer, Call, Evaluate, Expr, For, LoopKind, build
 
-WARP_SIZE = 32
 WORD_BYTES = 4
 
 

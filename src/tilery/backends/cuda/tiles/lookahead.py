@@ -6,7 +6,6 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from tilery.backends.cuda.tiles.code import WARP_SIZE
 from tilery.backends.cuda.tiles.gathers import Gather
 from tilery.backends.cuda.tiles.tile_flow import Obstacle, check_private, size_bytes
 from tilery.backends.gpu.groups import Group, launch_of, selected, whole_block, with_launch
@@ -36,6 +35,7 @@ from tilery.ir import (
 from tilery.ir.effects import accesses, memory_read, memory_written, own_accesses
 from tilery.ir.intrinsics import has_effect
 from tilery.ir.traversal import Tree, defined_vars, free_vars, map_children, walk
+from tilery.ir.warps import WARP_SIZE
 from tilery.passes.remarks import remark
 from tilery.passes.simplify import escaping_jumps
 from tilery.passes.variance import Variance

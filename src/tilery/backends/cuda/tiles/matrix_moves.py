@@ -5,9 +5,10 @@ from __future__ import annotations
 import numpy as np
 
 from tilery.arith import Analyzer
-from tilery.backends.cuda.tiles.code import WARP_SIZE, WORD_BYTES, instruction, register, repeated, total
+from tilery.backends.cuda.tiles.code import WORD_BYTES, instruction, register, repeated, total
 from tilery.backends.gpu.tiles.unit import Registers, Site
 from tilery.ir import AddressOf, Bind, Body, BufferLoad, BufferStore, Call, Expr, Region, build
+from tilery.ir.warps import WARP_SIZE
 from tilery.layout.threads import ThreadLayout
 
 ROW_BYTES = 16  # of one matrix

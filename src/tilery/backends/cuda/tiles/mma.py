@@ -7,12 +7,13 @@ from functools import partial
 
 from tilery.arith import Analyzer
 from tilery.backends.cuda.tiles.byte_operands import can_interleave, load_interleaved, on_interleaved_sums
-from tilery.backends.cuda.tiles.code import WARP_SIZE, WORD_BYTES, instruction, register, repeated, total
+from tilery.backends.cuda.tiles.code import WORD_BYTES, instruction, register, repeated, total
 from tilery.backends.cuda.tiles.matrix_moves import bounds_checks, load_elements, move_matrices
 from tilery.backends.cuda.tiles.warp_grid import ROWS, Depth, Product, WarpGrid
 from tilery.backends.cuda.tiles.widening import WIDENED, widen
 from tilery.backends.gpu.tiles.unit import GemmOperands, GemmPlan, Registers, Site
 from tilery.ir import Allocate, Body, Buffer, Expr, Gemm, LoopKind, Region, Scope, WarpPolicy, build
+from tilery.ir.warps import WARP_SIZE
 from tilery.layout.threads import ThreadLayout
 
 # Instructions of one warp. A longer product keeps its loop over K, to fit the instruction cache.

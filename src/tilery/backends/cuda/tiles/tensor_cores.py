@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from tilery import dtypes
 from tilery.arith import Analyzer
-from tilery.backends.cuda.tiles.code import WARP_SIZE, repeated
+from tilery.backends.cuda.tiles.code import repeated
 from tilery.backends.cuda.tiles.matrix_moves import bounds_checks, move_matrices
 from tilery.backends.cuda.tiles.mma import plan_mma
 from tilery.backends.cuda.tiles.tile_flow import Obstacle
@@ -31,6 +31,7 @@ from tilery.ir import (
     build,
 )
 from tilery.ir.ptx import INSTRUCTIONS
+from tilery.ir.warps import WARP_SIZE
 from tilery.passes.remarks import remark
 
 # The name in PTX of each dtype that the instructions take.

@@ -10,13 +10,14 @@ from typing import NamedTuple
 
 from tilery import dtypes
 from tilery.arith import Analyzer
-from tilery.backends.cuda.tiles.code import WARP_SIZE, WORD_BYTES, instruction, register, repeated, total
+from tilery.backends.cuda.tiles.code import WORD_BYTES, instruction, register, repeated, total
 from tilery.backends.cuda.tiles.matrix_moves import bounds_checks, is_multiple
 from tilery.backends.cuda.tiles.tile_flow import Obstacle, size_bytes
 from tilery.backends.cuda.tiles.warp_grid import COLUMNS, Depth, Product, WarpGrid
 from tilery.backends.gpu.swizzle import Swizzle, described_address
 from tilery.backends.gpu.tiles.unit import GemmOperands, GemmPlan, Site
 from tilery.ir import AddressOf, Body, Buffer, Call, Evaluate, Expr, Gemm, Region, Scope, Var, build
+from tilery.ir.warps import WARP_SIZE
 
 GROUP_WARPS = 4
 GROUP_THREADS = GROUP_WARPS * WARP_SIZE

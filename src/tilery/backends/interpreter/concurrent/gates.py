@@ -10,10 +10,11 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from tilery.backends.interpreter.concurrent.clocks import NEVER, joined
-from tilery.backends.interpreter.concurrent.team import WARP_SIZE, Member, Wait, thread_names
+from tilery.backends.interpreter.concurrent.team import Member, Wait, thread_names
 from tilery.backends.interpreter.races import Grid
 from tilery.errors import KernelError
 from tilery.ir.evaluate import Array
+from tilery.ir.warps import WARP_SIZE
 
 
 @dataclass(eq=False)

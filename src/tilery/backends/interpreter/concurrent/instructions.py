@@ -6,12 +6,13 @@ import numpy as np
 
 from tilery.backends.interpreter import pointers
 from tilery.backends.interpreter.concurrent import gates, mbarriers, transfers
-from tilery.backends.interpreter.concurrent.team import WARP_SIZE, Member, Wait
+from tilery.backends.interpreter.concurrent.team import Member, Wait
 from tilery.backends.interpreter.expressions import evaluate
 from tilery.backends.interpreter.state import Block
 from tilery.backends.interpreter.values import Lanes, Vector
 from tilery.ir.evaluate import Array
 from tilery.ir.nodes import Call
+from tilery.ir.warps import WARP_SIZE
 
 _COMMITS = {"async_commit": "async_wait", "bulk_commit": "bulk_wait"}
 # With those of expressions. Fences between proxies are for the PTX simulator to check.

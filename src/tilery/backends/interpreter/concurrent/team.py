@@ -15,12 +15,11 @@ from tilery.backends.interpreter.values import Lanes
 from tilery.errors import Span
 from tilery.ir.evaluate import Array
 from tilery.ir.nodes import Launch, Region, Var
+from tilery.ir.warps import WARP_SIZE
 
 if TYPE_CHECKING:
     from tilery.backends.interpreter.concurrent.mbarriers import Mbarrier
     from tilery.backends.interpreter.concurrent.watch import Transfer
-
-WARP_SIZE = 32
 
 
 class Wait(NamedTuple):
