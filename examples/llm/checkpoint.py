@@ -5,13 +5,14 @@ from pathlib import Path
 
 import ml_dtypes  # noqa: F401 (it teaches NumPy the name bfloat16)
 import numpy as np
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download
+from huggingface_hub.utils import EntryNotFoundError
 from jinja2 import TemplateError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from safetensors import SafetensorError, safe_open
 from tokenizers import Tokenizer
 
-_FILES = ["*.json", "*.jinja", "model*.safetensors"]
+_OPTIONAL_FILES = ["generation_config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"]
 
 
 class ModelError(Exception):
@@ -83,8 +84,23 @@ class Checkpoint:
 
 
 def _download(name):
+    """File by file, since some mirrors of the hub cannot list a model's files."""
+
+    def fetch_if_there(file):
+        try:
+            return hf_hub_download(name, file)
+        except EntryNotFoundError:
+            return None
+
     try:
-        return Path(snapshot_download(name, allow_patterns=_FILES))
-    except (OSError, ValueError) as error:
+        folder = Path(hf_hub_download(name, "config.json")).parent
+        for file in _OPTIONAL_FILES:
+            fetch_if_there(file)
+        if not fetch_if_there("model.safetensors"):
+            index = json.loads(Path(hf_hub_download(name, "model.safetensors.index.json")).read_text("utf-8"))
+            for shard in sorted(set(index["weight_map"].values())):
+                hf_hub_download(name, shard)
+    except (OSError, ValueError, EntryNotFoundError) as error:
         reason = str(error).strip().partition("\n")[0]
         raise ModelError(f"{name} is no folder, and cannot be downloaded: {reason}") from None
+    return folder
