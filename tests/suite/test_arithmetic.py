@@ -104,6 +104,32 @@ def test_division_by_constants_rounds_as_python_does(dtype):
     assert_all(cases, a, a[::-1] | 1, dtype)
 
 
+@pytest.mark.parametrize("dtype", INTEGERS)
+def test_ceildiv_never_wraps(dtype):
+    a, b = all_pairs(edge_values(dtype))
+    cases = {"by data": (T.ceildiv, exactly(lambda x, y: y and -(-x // y), a, b))}
+    for d in (2, 7, 64):
+        cases[f"by {d}"] = (lambda x, _, d=d: T.ceildiv(x, d), exactly(lambda x, _, d=d: -(-x // d), a, b))
+    assert_all(cases, a, b, dtype)
+
+
+def test_ceildiv_of_a_parameter_a_counter_or_an_atomic_never_wraps():
+    @tilery.jit
+    def divide(Top: T.Tensor(1, T.int32), top: T.int32):
+        Out = T.empty((4,), T.int32)
+        with T.Kernel(1, threads=1):
+            loaded = Top[0]
+            Out[0] = T.ceildiv(loaded, 8)
+            Out[1] = T.ceildiv(top, 8)
+            for i in range(top - 1, top):
+                Out[2] = T.ceildiv(i, 8)
+            old = T.atomic_add(Top[0], 0, return_prev=True)
+            Out[3] = T.ceildiv(old, 8)
+        return Out
+
+    assert divide(np.array([2**31 - 1], np.int32), 2**31 - 1).tolist() == [2**28] * 4
+
+
 def test_division_of_loop_indices_rounds_as_python_does():
     @tilery.jit
     def divide():

@@ -1,3 +1,5 @@
+import itertools
+
 import numpy as np
 import pytest
 
@@ -29,6 +31,23 @@ def visited(loop, *bounds):
 )
 def test_serial_loops_are_like_range(bounds):
     assert visited(T.serial, *bounds) == list(range(*bounds))
+
+
+def test_loops_between_far_loaded_bounds_are_like_range():
+    @tilery.jit
+    def record(Bounds: T.Tensor(3, T.int32), Seen: T.Tensor((2, 8), T.int32)):
+        with T.Kernel(1, threads=1):
+            for row, step in enumerate([Bounds[2], 2**30]):
+                count = T.alloc_var(T.int32, init=0)
+                for i in range(Bounds[0], Bounds[1], step):
+                    Seen[row, count] = i
+                    count += 1
+
+    ends = (-(2**31), -2_000_000_000, 0, 5, 2**31 - 1)
+    for start, stop, step in itertools.product(ends, ends, (10**9, -(10**9), 2**31 - 1)):
+        seen = np.full((2, 8), 99, np.int32)
+        record(np.array([start, stop, step], np.int32), seen)
+        assert [list(row[row != 99]) for row in seen] == [list(range(start, stop, s)) for s in (step, 2**30)]
 
 
 @pytest.mark.parametrize(

@@ -119,6 +119,18 @@ def draw_format(rng, shape):
 
 def draw_case(seed):
     rng = np.random.default_rng(seed)
+    while not is_moderate(case := _draw_case(rng)):
+        pass
+    return case
+
+
+def is_moderate(case, limit=1e30):
+    """Whether no term can overflow, in whatever order they are added."""
+    with np.errstate(all="ignore"):
+        return expected(case)[1].max(initial=0) < limit
+
+
+def _draw_case(rng):
     names = INDICES[: rng.choice([1, 2, 3, 4], p=[0.1, 0.3, 0.4, 0.2])]
     # Equal extents let a tensor appear again with other indices.
     sizes = rng.choice([0, 1, 2, 3, 4, 6, 9, 19], 4, p=[0.02, 0.06, 0.1, 0.22, 0.25, 0.25, 0.07, 0.03])
@@ -199,11 +211,15 @@ def expected(case):
             value = value.item() if all(leaf.op == "number" for leaf in node.leaves()) else value
         elif node.op == "neg":
             value = parts[0] if as_bound else -parts[0]
+        elif as_bound and node.op == "exp":  # Its argument is a sum of whole numbers, and so exact.
+            value = np.maximum(np.abs(np.exp(evaluate(node.parts[0], False) + np.float64(0))), 1)
         elif parts:
             value = 1 + parts[0] if as_bound and node.op == "cos" else FUNCTIONS[node.op](parts[0])
         else:
             array, own = case.operands[node.op].array, "".join(sorted(set(node.indices)))
-            array = np.einsum(f"{node.indices}->{own}", np.abs(array) + 0.0 if as_bound else array)
+            array = np.einsum(
+                f"{node.indices}->{own}", np.abs(array).astype(np.float64) if as_bound else array
+            )
             value = np.expand_dims(array, [k for k, index in enumerate(INDICES) if index not in own])
         # An index is summed in the smallest part that holds all its uses. Summing again changes nothing.
         done = [index for index, count in node.uses().items() if count == total[index]]
@@ -251,8 +267,7 @@ def enlarged(case, seed):
     # Where an int32 part wraps inside a wider whole, the order of the operations would show.
     types = {operand.array.dtype.name for operand in case.used.values()} | {expected(case)[0].dtype.name}
     limit = 2**31 if "int32" in types and len(types) > 1 else 1e30
-    with np.errstate(all="ignore"):
-        return larger if expected(larger)[1].max(initial=0) < limit else case
+    return larger if is_moderate(larger, limit) else case
 
 
 def cases_of(seed, target):

@@ -146,3 +146,10 @@ def identity(op: str, dtype: DType) -> int | float:
         return -math.inf if dtype.has_infinity else dtype.min_value
     assert op in ("min", "min_nan"), op
     return math.inf if dtype.has_infinity else dtype.max_value
+
+
+# What `widen_indices` computes exactly, where its operands are counters and sizes.
+INDEX_ARITHMETIC = frozenset(
+    {"add", "sub", "mul", "neg", "abs", "floordiv", "floormod", "truncdiv", "truncmod", "min", "max"}
+    | {"shl", "shr", "bit_and", "bit_or", "bit_xor", "bit_not"}
+)

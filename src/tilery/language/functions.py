@@ -12,6 +12,7 @@ from tilery.ir.build import Operand
 from tilery.ir.traversal import free_vars
 from tilery.language import promotion
 from tilery.language.diagnostics import builtin, describe, mistake
+from tilery.language.division import ceil_divide
 from tilery.language.scalars import Alias, Scalar, converted, element_dtype, expression, operand, static_int
 from tilery.language.tracer import active
 
@@ -125,7 +126,7 @@ def ceildiv(a: object, b: object) -> Any:
     x, y = _operands("ceildiv", a, b)
     if isinstance(x, int) and isinstance(y, int):
         return y and -(-x // y)
-    return Scalar(promotion.ceil_divide(x, y))
+    return Scalar(ceil_divide(x, y))
 
 
 @builtin

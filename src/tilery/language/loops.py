@@ -14,6 +14,7 @@ from tilery.ir.effects import Access, accesses
 from tilery.ir.traversal import defined_vars, free_vars, rewrite, walk
 from tilery.language import functions, promotion
 from tilery.language.diagnostics import Traced, builtin, here, mistake
+from tilery.language.division import count_steps
 from tilery.language.rewriter import Pattern
 from tilery.language.scalars import Scalar, as_int, integer, static_int
 from tilery.language.tracer import Kind, Tracer, current
@@ -92,8 +93,7 @@ class Serial(Loop):
             dtype = dtypes.int64
         first, last = build.cast(start, dtype), build.cast(stop, dtype)
         if not is_plain:
-            distance = last if build.as_int(first) == 0 else build.call("sub", last, first)
-            first, last = build.const(0, dtype), promotion.ceil_divide(distance, build.cast(step, dtype))
+            first, last = build.const(0, dtype), count_steps(first, last, build.cast(step, dtype))
         var = index_var(tracer, names[0] if is_plain else f"{names[0]}_step", last, first)
         block = tracer.open(Kind.LOOP, [var])
         index = Scalar(var)

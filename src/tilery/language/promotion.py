@@ -138,17 +138,3 @@ def signed_difference(a: Expr, b: Expr) -> Expr:
     """`a - b` for sizes and indices, in a dtype in which it can be negative."""
     dtype = promoted((a, b, 0))
     return _call("sub", (a, b), dtype if dtype.kind == "int" else dtypes.int64)
-
-
-def ceil_divide(a: Operand, b: Operand) -> Expr:
-    dtype = common_dtype(promoted((a, b)), dtypes.int8)
-    if dtype.is_float:
-        raise mistake(f"T.ceildiv takes integers, but an operand is {dtype}", "for floats, use T.ceil(a / b)")
-    a, b = convert(a, dtype), convert(b, dtype)
-    divisor = build.as_int(b)
-    if divisor == 1:
-        return a
-    if divisor is not None and divisor > 0 and build.as_int(a) is None and dtype.bits >= 32:
-        return build.call("floordiv", build.call("add", a, divisor - 1), b)
-    inexact = build.call("ne", build.call("floormod", a, b), 0)
-    return build.call("add", build.call("floordiv", a, b), build.cast(inexact, dtype))

@@ -7,17 +7,18 @@ statement. So each value remembers its `Moment`, and one that a store has overta
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import TYPE_CHECKING, NamedTuple
 
-from tilery import ir
+from tilery import dtypes, ir
 from tilery.errors import CompileError, Span
-from tilery.ir import Body, Buffer, Expr, Scope, Stmt, Var, build
+from tilery.ir import Body, Buffer, Expr, Scope, Stmt, Var
 from tilery.ir.effects import own_accesses
 from tilery.ir.externs import EXTERN
+from tilery.ir.intrinsics import INDEX_ARITHMETIC
 from tilery.ir.traversal import children, defined_vars, walk
 from tilery.language.diagnostics import here, mistake
 from tilery.language.index_facts import IndexFacts
@@ -133,6 +134,7 @@ class Tracer:
         # What atomics have returned, until the user gives it a name.
         self.unnamed_results: set[Var] = set()
         self._depths: dict[int, tuple[ir.Node, int]] = {}  # by id, with the node that has it
+        self._atomic_results: set[Var] = set()
         self._live: set[Var | Buffer] = set()
         self._written_at: dict[Var | None, int] = {}
         self._all_written_at = 0
@@ -235,6 +237,8 @@ class Tracer:
             )
         for var in defined_vars(statement):
             self.define(var, block)
+        if isinstance(statement, ir.Atomic) and statement.previous:
+            self._atomic_results.add(statement.previous)
         if isinstance(statement, ir.Allocate | ir.DeclBuffer):
             self.check_live(statement.buffer.data, *statement.buffer.shape)
             self.define(statement.buffer, block)
@@ -294,15 +298,35 @@ class Tracer:
     def varies_by_thread(self, value: Expr) -> bool:
         """Whether a thread index or per-thread memory reaches `value`."""
         threads = self.launch.thread_vars if self.launch else ()
+        return any(
+            node in threads or (isinstance(node, Buffer) and is_per_thread(node))
+            for node in self._written_out(value)
+        )
+
+    def depends_on_data(self, value: Expr) -> bool:
+        """Whether `value` is more than arithmetic on counters, sizes and int32 parameters."""
+
+        def is_data(node: ir.Node) -> bool:
+            match node:
+                case ir.Call(op):
+                    return op not in INDEX_ARITHMETIC
+                case ir.Cast():
+                    return node.dtype != dtypes.int64
+                case Var() if node in self.blocks[0].defined and node not in self.definitions:
+                    return node.dtype != dtypes.int32 and not is_dynamic_size(node)
+            return isinstance(node, Buffer) or node in self._atomic_results
+
+        return any(map(is_data, self._written_out(value)))
+
+    def _written_out(self, value: Expr) -> Iterator[ir.Node]:
+        """The nodes of `value`, and of the definitions of the names in it."""
         pending, seen = [value], set()
         while pending:
             for node in walk(pending.pop()):
-                if node in threads or (isinstance(node, Buffer) and is_per_thread(node)):
-                    return True
-                if isinstance(node, Var) and node not in seen:
+                yield node
+                if isinstance(node, Var) and node in self.definitions and node not in seen:
                     seen.add(node)
-                    pending.append(self.definitions.get(node, build.TRUE))
-        return False
+                    pending.append(self.definitions[node])
 
 
 def _may_wait(statement: Stmt) -> bool:

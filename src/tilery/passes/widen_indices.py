@@ -32,12 +32,9 @@ from tilery.ir import (
     While,
     build,
 )
+from tilery.ir.intrinsics import INDEX_ARITHMETIC
 from tilery.ir.traversal import defined_vars, free_vars, map_children, walk
 
-_ARITHMETIC = frozenset(
-    {"add", "sub", "mul", "neg", "abs", "floordiv", "floormod", "truncdiv", "truncmod", "min", "max"}
-    | {"shl", "shr", "bit_and", "bit_or", "bit_xor", "bit_not"}
-)
 _COMPARISONS = frozenset({"lt", "le", "gt", "ge", "eq", "ne"})
 
 
@@ -49,7 +46,7 @@ def widen_indices(func: PrimFunc) -> PrimFunc:
 
     with `bx`, `i` and `row` in int64. Arithmetic on loaded data keeps its dtype and wraps, except for
     the last additions that make it an index. Comparisons of such values count as indices, since they
-    guard them.
+    guard them. A `T.ceildiv` of them that feeds no index takes a form that cannot wrap.
     """
     return _Widener(func).function(func)
 
@@ -86,7 +83,7 @@ class _Widener:
     def _is_pure(self, expr: Expr) -> bool:
         match expr:
             case Call(op, args):
-                return op in _ARITHMETIC and all(map(self._is_pure, args))
+                return op in INDEX_ARITHMETIC and all(map(self._is_pure, args))
             case Select(_, if_true, if_false):
                 return self._is_pure(if_true) and self._is_pure(if_false)
         return isinstance(expr, Const) or expr in self._pure
@@ -183,6 +180,12 @@ class _Widener:
                 return replace(others, indices=self._all_exact(node.indices))
             case Cast(value) if node.dtype == int64:
                 return self._exact(value)
+            case Call(
+                "floordiv", (Call("add", (value, Const(int(padding)))), Const(int(size)) as divisor)
+            ) if padding == size - 1 > 0 and node.dtype == int32 and self._is_pure(value):
+                value = self._node(value)
+                extra = build.call("min", build.call("floormod", value, divisor), 1)
+                return build.call("add", build.call("floordiv", value, divisor), extra)
             case Call(op, args) if (
                 op in _COMPARISONS and args[0].dtype == int32 and any(map(self._counts, args))
             ):
