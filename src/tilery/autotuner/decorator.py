@@ -61,6 +61,9 @@ class TunedFunction:
     def __repr__(self) -> str:
         return f"<tilery.autotune of {self.jit_function!r}>"
 
+    def _repr_html_(self) -> str | None:
+        return self.jit_function._repr_html_()
+
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         shortcut = self._shortcut(args, kwargs, runs=True)
         if shortcut is None:

@@ -574,3 +574,8 @@ class PrimFunc(Node):
         from tilery.ir.printer import print_function
 
         return print_function(self)
+
+    def _repr_html_(self) -> str:
+        from tilery.ir.printer.highlighting import highlight
+
+        return highlight(f"<PrimFunc {self.name}>", self.script(), ".py")

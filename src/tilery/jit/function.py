@@ -6,6 +6,7 @@ import contextvars
 import functools
 import inspect
 import os
+import textwrap
 import threading
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -75,6 +76,17 @@ class JITFunction:
 
     def __repr__(self) -> str:
         return f"<tilery.jit function {self._style.name}>"
+
+    def _repr_html_(self) -> str | None:
+        """Its script depends on its arguments, so one that has any shows the text that was written."""
+        from tilery.ir.printer.highlighting import highlight
+
+        if not self.signature.parameters:
+            return highlight(repr(self), self.get_tir().script(), ".py")
+        try:
+            return highlight(repr(self), textwrap.dedent(inspect.getsource(self.func)), ".py")
+        except (OSError, TypeError):
+            return None
 
     # Calling
 

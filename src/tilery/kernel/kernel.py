@@ -221,6 +221,11 @@ class Kernel:
     def __repr__(self) -> str:
         return f"<Kernel {self.name}({', '.join(param.name for param in self.params)}) on {self.target}>"
 
+    def _repr_html_(self) -> str:
+        from tilery.ir.printer.highlighting import highlight
+
+        return highlight(repr(self), self.kernel_source, backend_for(self.artifact.options).source_suffix)
+
     # Sources
 
     @property
