@@ -1,6 +1,8 @@
 """The data that passes between the compiler, the back ends and a running kernel."""
 
-from tilery.abi.artifact import Artifact, CompileOptions
+# The names that are not in `__all__` are for the rest of Tilery only.
+from tilery.abi.artifact import Artifact as Artifact
+from tilery.abi.artifact import CompileOptions as CompileOptions
 from tilery.abi.definition import (
     Binding,
     BufferInfo,
@@ -12,19 +14,17 @@ from tilery.abi.definition import (
     ScalarInfo,
     integrate,
 )
-from tilery.abi.plan import Param, Plan
+from tilery.abi.plan import Param
+from tilery.abi.plan import Plan as Plan
 
 __all__ = [
-    "Artifact",
     "Binding",
     "BufferInfo",
-    "CompileOptions",
     "KernelDefinition",
     "KernelExpansion",
     "KernelOptions",
     "KernelSettings",
     "Param",
-    "Plan",
     "ScalarBinding",
     "ScalarInfo",
     "integrate",

@@ -7,7 +7,6 @@ from tilery.ir.nodes import (
     Assert,
     Atomic,
     Bind,
-    Body,
     Break,
     Buffer,
     BufferLoad,
@@ -40,11 +39,12 @@ from tilery.ir.nodes import (
     Section,
     Select,
     Stmt,
-    TileOp,
     Var,
     WarpPolicy,
     While,
 )
+from tilery.ir.nodes import Body as Body
+from tilery.ir.nodes import TileOp as TileOp
 from tilery.ir.traversal import post_order_visit
 from tilery.ir.verifier import verify
 
@@ -54,7 +54,6 @@ __all__ = [
     "Assert",
     "Atomic",
     "Bind",
-    "Body",
     "Break",
     "Buffer",
     "BufferLoad",
@@ -87,7 +86,6 @@ __all__ = [
     "Section",
     "Select",
     "Stmt",
-    "TileOp",
     "Var",
     "WarpPolicy",
     "While",
