@@ -61,6 +61,20 @@ def with_edit(artifact: Artifact, edit: Edit) -> Artifact:
     check_stamps(edit.text, file, generated, name)
     binary = backend.build(Sources(edit.text, artifact.host_source, file), artifact.definitions)
     cpu = artifact.cpu and target.cpu
-    return replace(
+    edited = replace(
         artifact, kernel_source=edit.text, edited_file=file, binary=binary, cpu=cpu, is_exported=False
     )
+    # An export's definitions are made again, maybe by another release or for another device.
+    if artifact.is_exported and target.is_gpu and _launches(edited) != _launches(artifact):
+        raise TargetError(
+            f"{name} was exported with other launches than it would have here, so it cannot be edited",
+            hint="edit tilery.compile(kernel.prim_func, ...) instead",
+        )
+    return edited
+
+
+def _launches(artifact: Artifact) -> list[object]:
+    from tilery.backends.gpu.host.program import Program
+
+    entries = Program.of(artifact).entries
+    return [(each.symbol, each.block, each.parameters, each.shared_bytes) for each in entries]

@@ -1,4 +1,4 @@
-"""Makes a `Kernel` from an export. Its library does all the work; its script gives the signature."""
+"""Makes a `Kernel` from an export. Its binary does the work; its script gives the signature."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from tilery.compiler.split import split_host
 from tilery.drivers.processor import host_arch, host_features
 from tilery.errors import MALFORMED, ArgumentError, FormatError, TargetError, TileryError
 from tilery.ir import PrimFunc
-from tilery.kernel.export import manifest
+from tilery.kernel.export import manifest, plans
 from tilery.kernel.export.manifest import Manifest, damaged, value_from_json
 from tilery.kernel.kernel import Kernel
 from tilery.kernel.pickling import TUNED_ATTRIBUTES
@@ -102,10 +102,14 @@ def _artifact(fields: Manifest, files: dict[str, bytes], cpu: CpuModel | None) -
         compile_flags=tuple(fields["compile_flags"]),
         signature=fields["notation"] and _signature(fields["notation"]),
     )
+    if options.target.is_gpu:
+        plan = plans.from_text(files[plans.NAME].decode())
+    else:  # The library runs its own plan, so this one only checks arguments.
+        plan = split_host(run_passes(func, shared_passes(options)), options.out_idx)[0]
     return Artifact(
         func=func,
         options=options,
-        plan=split_host(run_passes(func, shared_passes(options)), options.out_idx)[0],
+        plan=plan,
         definitions=LazyDefinitions(lambda: _lowered(func, options, cpu)),
         kernel_source=kernel_source,
         host_source=host_source,

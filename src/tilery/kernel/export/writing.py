@@ -17,7 +17,7 @@ from tilery.backends.plan_text import expression_text
 from tilery.compiler import backend_for
 from tilery.drivers.private_files import write_atomically
 from tilery.errors import ArgumentError, FormatError, TargetError, TileryError
-from tilery.kernel.export import manifest
+from tilery.kernel.export import manifest, plans
 from tilery.kernel.kernel import Kernel
 from tilery.kernel.pickling import TUNED_ATTRIBUTES
 
@@ -31,6 +31,8 @@ def export_folder(kernel: Kernel, path: str | os.PathLike[str]) -> Path:
         replaced = _files_to_replace(folder)
         package = backend_for(kernel.artifact.options).package(kernel.artifact)
         texts = {**package.files, _PROGRAM: kernel.prim_func.script()}
+        if kernel.target.is_gpu:
+            texts[plans.NAME] = plans.to_text(kernel.artifact.plan)
         files = {name: text.encode(errors="surrogateescape") for name, text in texts.items()}
         files[package.library_name] = package.library
         files[manifest.NAME] = manifest.to_bytes(_describe(kernel, package, files))
