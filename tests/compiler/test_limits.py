@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import tilery
-from support.long_programs import KINDS, long_program
+from support.long_programs import KINDS, deep_program, long_program
 from support.toolchains import require_module
 from tilery.abi import CompileOptions
 from tilery.backends.cfamily.text import Names
@@ -91,13 +91,27 @@ def test_only_so_much_is_unrolled():
     [("cpu", "stores", 40), *((spec, kind, 4) for spec in ("cpu", "cuda-sim") for kind in list(KINDS)[3:])],
 )
 def test_work_grows_in_step_with_the_statements(spec, kind, count):
-    def calls(count):
-        with cProfile.Profile() as profile:
-            lowered(long_program(kind, count), spec)
-        return sum(entry.callcount for entry in profile.getstats())
-
     lowered(long_program(kind, 1), spec)
-    assert calls(3 * count) < 3 * 1.5 * calls(count)
+    assert calls(long_program(kind, 3 * count), spec) < 3 * 1.5 * calls(long_program(kind, count), spec)
+
+
+def test_work_grows_in_step_with_the_nesting_of_divergent_loops():
+    lowered(deep_program(1), "cpu")
+    assert calls(deep_program(15), "cpu") < 3 * 1.3 * calls(deep_program(5), "cpu")
+
+
+def test_deeply_nested_divergent_loops_keep_lockstep(rng):
+    a = rng.choice(np.float32([0, 1, 1, 1, 1, 1, 1, 2]), (4096, 64))
+    results = [
+        tilery.compile(deep_program(9), out_idx=1, target=spec)(a)[4094] for spec in ("cpu", "interpreter")
+    ]
+    np.testing.assert_array_equal(*results)
+
+
+def calls(func, spec):
+    with cProfile.Profile() as profile:
+        lowered(func, spec)
+    return sum(entry.callcount for entry in profile.getstats())
 
 
 def test_a_numbered_name_is_free_again_after_its_block():

@@ -31,3 +31,17 @@ KINDS = {
 def long_program(kind, count):
     body = "\n".join(" " * 12 + line for line in KINDS[kind].splitlines())
     return tilery.from_source(_FRAME.format(count=count, body=body))
+
+
+def deep_program(depth):
+    """Nested loops that threads leave at different times, and in which they pass values to one another."""
+    lines = []
+    for level in range(depth):
+        statements = [
+            f"n{level} = T.alloc_var('int32', init=0)",
+            f"while n{level} < A[{level}, tx]:",
+            f" n{level} += 1",
+            " S[tx] = S[63 - tx] + 1",
+        ]
+        lines += [" " * (12 + level) + statement for statement in statements]
+    return tilery.from_source(_FRAME.format(count=1, body="\n".join(lines)))

@@ -51,6 +51,8 @@ from tilery.passes.variance import Variance, is_per_thread
 _ZERO = build.index(0)
 # Each statement that joins a thread loop is checked against all of it, so its length is bounded.
 _LONGEST_RUN = 48
+# Every statement repeats the conditions around it, so any more of them get one name.
+_LONGEST_MASK = 3
 
 
 def split_threads(func: PrimFunc) -> PrimFunc:
@@ -263,6 +265,9 @@ class _Splitter:
         return (*binds, write)
 
     def _lower_compound(self, node: Stmt, mask: Expr) -> Body:
+        if len(build.conjuncts(mask)) > _LONGEST_MASK:
+            present = self._name("is_present", mask, node)
+            return self._for_threads((present,), build.TRUE), *self._lower_compound(node, present.var)
         match node:
             case Parallel():
                 return self._deal_iterations(node, mask)
