@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -35,6 +36,12 @@ def kind_of(value: Any) -> str | None:
     if hasattr(value, "__dlpack_device__"):
         return _KINDS.get(int(value.__dlpack_device__()[0]))
     return "cuda" if hasattr(value, "__cuda_array_interface__") else None
+
+
+def home_of(values: Iterable[Any]) -> str | None:
+    """The kind of target that a call on `values` takes if nobody chose one. None if none is an array."""
+    arrays = [each for each in values if getattr(each, "ndim", 0) or hasattr(each, "__dlpack__")]
+    return next(filter(None, map(kind_of, arrays)), "cpu") if arrays else None
 
 
 def device_view(value: Any) -> DeviceView | None:

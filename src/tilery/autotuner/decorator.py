@@ -9,6 +9,7 @@ from collections.abc import Callable, Hashable, Iterable
 from concurrent.futures import Executor
 from typing import Any, NamedTuple
 
+from tilery.arrays import places
 from tilery.autotuner.configs import Config, Configs, configs_for_call, listed_configs, tuned_names
 from tilery.autotuner.identity import digest
 from tilery.autotuner.inputs import get_autotune_inputs
@@ -128,6 +129,9 @@ class TunedFunction:
     ) -> Problem:
         function, supply = self.jit_function, Supply(self.options, get_autotune_inputs())
         target = Target(function.target)
+        home = places.home_of((*args, *kwargs.values()))
+        if target.is_guess and runs and home not in (None, target.kind):  # The winner would run there.
+            target = Target(home)
         return Problem(function, args, kwargs, configs, self.options, target, function.options, supply, runs)
 
     def _best_kernel(self, problem: Problem) -> Kernel:
@@ -161,7 +165,8 @@ def _shortcut_key(
 def _layout(value: Any) -> Hashable:
     if not hasattr(value, "shape"):
         return None
-    return tuple(value.shape), value.stride() if hasattr(value, "stride") else getattr(value, "strides", None)
+    strides = value.stride() if hasattr(value, "stride") else getattr(value, "strides", None)
+    return tuple(value.shape), strides, places.kind_of(value)
 
 
 def autotune(

@@ -106,9 +106,8 @@ class Kernel:
 
     def _for_arrays(self, args: Sequence[Any]) -> Kernel | None:
         """The same program for the device that holds the arrays, if that is not this kernel's."""
-        arrays = [each for each in args if getattr(each, "ndim", 0) or hasattr(each, "__dlpack__")]
-        kind = next(filter(None, map(places.kind_of, arrays)), "cpu")
-        if not arrays or kind == self.target.kind or kind not in BACKENDS or self._is_fixed:
+        kind = places.home_of(args)
+        if kind is None or kind == self.target.kind or kind not in BACKENDS or self._is_fixed:
             return None
         if kind not in self._elsewhere:
             options = replace(self.artifact.options, target=Target(kind))

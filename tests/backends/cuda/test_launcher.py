@@ -161,6 +161,20 @@ def test_auto_follows_the_arrays(gpu, tensor):
     assert not kernel(tensor(floats(128))).is_cpu
 
 
+def test_the_tuner_times_candidates_where_the_call_will_run(gpu):
+    @tilery.autotune(configs=[{"block": 32}, {"block": 64}], warmup=1, rep=1)
+    @tilery.jit
+    def double(X, block=8):
+        X: T.Tensor((64,), T.float32)
+        with T.Kernel(64 // block) as b:
+            for i in T.Parallel(block):
+                X[b * block + i] *= 2
+
+    double(x := floats(64))
+    assert_same(x, floats(64) * 2)
+    assert not gpu.launches and [each.kernel.target for each in double._shortcuts.values()] == ["cpu"]
+
+
 def test_a_pytorch_operator_takes_device_tensors(gpu, tensor):
     op = tilery.compile(copy, out_idx=[1], target="cuda").as_torch_op("copy_on_fake_gpu")
     assert_same(op(tensor(floats(128))).numpy(), floats(128))
