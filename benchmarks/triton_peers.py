@@ -60,15 +60,18 @@ def _attention(
 
 
 class Peer(NamedTuple):
-    """A kernel of four warps on float16 arrays, the last of which is its result."""
+    """A kernel on float16 arrays, the last of which is its result."""
 
     kernel: object
     grid: tuple
+    threads: int
     stages: int
     constants: dict
 
     def run(self, *tensors):
-        self.kernel[self.grid](*tensors, **self.constants, num_warps=4, num_stages=self.stages)
+        self.kernel[self.grid](
+            *tensors, **self.constants, num_warps=self.threads // 32, num_stages=self.stages
+        )
         return tensors[-1]
 
     def simulate(self, arch, *arrays):
@@ -78,19 +81,21 @@ class Peer(NamedTuple):
         compiled = triton.compile(
             ASTSource(self.kernel, types, self.constants, aligned),
             target=GPUTarget("cuda", int(arch.removeprefix("sm_").rstrip("a")), 32),
-            options={"num_warps": 4, "num_stages": self.stages},
+            options={"num_warps": self.threads // 32, "num_stages": self.stages},
         )
         ptx, shared_bytes = compiled.asm["ptx"], compiled.metadata.shared
-        return ptxsim.run(ptx, self.kernel.__name__, self.grid, 128, [*arrays, None, None], shared_bytes)
+        return ptxsim.run(
+            ptx, self.kernel.__name__, self.grid, self.threads, [*arrays, None, None], shared_bytes
+        )
 
 
-def matmul(M, N, K, block_M, block_N, block_K):
+def matmul(M, N, K, block_M, block_N, block_K, threads=128, stages=3):
     constants = {"N": N, "K": K, "BLOCK_M": block_M, "BLOCK_N": block_N, "BLOCK_K": block_K}
-    return Peer(_matmul, (N // block_N, M // block_M, 1), 3, constants)
+    return Peer(_matmul, (N // block_N, M // block_M, 1), threads, stages, constants)
 
 
-def attention(batch, heads, seq_len, dim, causal, block_M, block_N):
+def attention(batch, heads, seq_len, dim, causal, block_M, block_N, threads=128, stages=2):
     scale = math.log2(math.e) / math.sqrt(dim)
     constants = {"LENGTH": seq_len, "DIM": dim, "SCALE": scale, "CAUSAL": causal}
     tile = {"BLOCK_M": block_M, "BLOCK_N": block_N}
-    return Peer(_attention, (seq_len // block_M, batch * heads, 1), 2, constants | tile)
+    return Peer(_attention, (seq_len // block_M, batch * heads, 1), threads, stages, constants | tile)

@@ -31,6 +31,8 @@ def attention(
     block_N=None,
     dtype="float32",
     groups=1,
+    threads=128,
+    stages=2,
 ):
     """softmax(Q K^T / sqrt(dim)) V on (batch, heads, seq_len, dim). `groups` heads share one of K and V."""
     assert heads % groups == 0, "groups must divide heads"
@@ -47,7 +49,7 @@ def attention(
         V: T.Tensor(kv_shape, dtype),
         O: T.Tensor(q_shape, dtype),
     ):
-        with T.Kernel(T.ceildiv(seq_len, block_M), heads, batch, threads=128) as (bx, head, b):
+        with T.Kernel(T.ceildiv(seq_len, block_M), heads, batch, threads=threads) as (bx, head, b):
             Q_tile = T.alloc_shared((block_M, dim), dtype)
             K_tile = T.alloc_shared((block_N, dim), dtype)
             V_tile = T.alloc_shared((block_N, dim), dtype)
@@ -66,7 +68,7 @@ def attention(
             T.fill(row_max, -T.infinity(accum_dtype))
 
             keys = T.min((bx + 1) * block_M, seq_len) if causal else seq_len
-            for k in T.Pipelined(T.ceildiv(keys, block_N), num_stages=2):
+            for k in T.Pipelined(T.ceildiv(keys, block_N), num_stages=stages):
                 T.copy(K[b, head // groups, k * block_N : (k + 1) * block_N, :], K_tile)
                 for i, j in T.Parallel(block_M, block_N):
                     key = k * block_N + j

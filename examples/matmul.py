@@ -14,20 +14,22 @@ def accumulator_for(dtype):
 
 
 @tilery.jit(out_idx=[-1])
-def matmul(M=1024, N=1024, K=1024, block_M=128, block_N=128, block_K=32, dtype="float32"):
+def matmul(
+    M=1024, N=1024, K=1024, block_M=128, block_N=128, block_K=32, dtype="float32", threads=128, stages=3
+):
     """C = A @ B. Each of M, N and K may be an int or a `T.dynamic`."""
     accum_dtype = accumulator_for(dtype)
     out_dtype = T.int32 if dtype == T.int8 else dtype
 
     @T.prim_func
     def matmul_kernel(A: T.Tensor((M, K), dtype), B: T.Tensor((K, N), dtype), C: T.Tensor((M, N), out_dtype)):
-        with T.Kernel(T.ceildiv(N, block_N), T.ceildiv(M, block_M), threads=128) as (bx, by):
+        with T.Kernel(T.ceildiv(N, block_N), T.ceildiv(M, block_M), threads=threads) as (bx, by):
             A_tile = T.alloc_shared((block_M, block_K), dtype)
             B_tile = T.alloc_shared((block_K, block_N), dtype)
             acc = T.alloc_fragment((block_M, block_N), accum_dtype)
 
             T.clear(acc)
-            for k in T.Pipelined(T.ceildiv(K, block_K), num_stages=3):
+            for k in T.Pipelined(T.ceildiv(K, block_K), num_stages=stages):
                 T.copy(A[by * block_M, k * block_K], A_tile)
                 T.copy(B[k * block_K, bx * block_N], B_tile)
                 T.gemm(A_tile, B_tile, acc)
