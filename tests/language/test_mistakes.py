@@ -10,11 +10,13 @@ import tilery
 import tilery.language as T
 
 PRELUDE = """\
+import collections
 import math
 import numpy as np
 import tilery
 import tilery.language as T
 n = T.dynamic("n")
+log, tally, calls = [], collections.Counter(), 0
 
 @T.macro
 def bump(x: T.Ref):
@@ -131,8 +133,32 @@ IN_A_KERNEL = [
     ("if k:\n    c = 1\nelse:\n    P[0] = c  #!", "only in the other arm"),
     ("for i in range(4): pass\nP[0] = i  #!", "i is bound inside a run-time loop"),
     ("c = 0\ndef f(): return c + 1  #!\nif k:\n    c = 1\nP[0] = f()", "bound inside a run-time branch"),
-    ("xs = []\nfor i in range(4): xs.append(i)\nP[0] = xs[0]  #!", "i is used outside the"),
-    ("xs = []\nif k: xs.append(P[1])\nP[0] = xs[0]  #!", "a value of P is used outside the"),
+    ("xs = {}\nfor i in range(4): xs.update(a=i)\nP[0] = xs['a']  #!", "i is used outside the"),
+    ("xs = {}\nif k: xs.update(a=P[1])\nP[0] = xs['a']  #!", "a value of P is used outside the"),
+    (
+        "xs = []\nfor i in range(4): xs.append(1)\nP[0] = len(xs)  #!",
+        "list in xs is changed inside a run-time loop",
+    ),
+    ("xs = [1]\nif k: xs += [2]\nP[0] = xs[-1]  #!", "list in xs .*outside that branch.*T.alloc_var"),
+    ("xs = [1]\nif k: xs[0] = 2\nP[0] = sum(xs)  #!", "list in xs is changed"),
+    ("xs = [1, 2]\nif k: del xs[0]\nP[0] = xs[0]  #!", "list in xs is changed"),
+    ("xs = []\nif k: xs.append(1)\nelse: xs.append(2)\nP[0] = xs[0]  #!", "list in xs is changed"),
+    ("xs = [[], []]\nif k: xs[1].append(1)\nP[0] = sum(map(len, xs))  #!", "list in xs is changed"),
+    ("xs = [2, 1]\ndef f(x): x.sort()\nif k: f(xs)\nP[0] = xs[0]  #!", "list in xs is changed"),
+    ("xs = [1, 2]\nfor i in range(2):\n    P[i] = xs.pop()  #!", "every iteration would read the same"),
+    ("xs = {}\nif k: xs['a'] = 1\nP[0] = xs.get('a', 0)  #!", "dict in xs is changed"),
+    ("xs = set()\nwhile P[0]: xs.add(1)\nP[0] = 1 in xs  #!", "set in xs is changed"),
+    ("for i in T.Parallel(4): log.append(1)\nP[0] = len(log)  #!", "list in log is changed"),
+    ("for i in range(4): tally['a'] += 1\nP[0] = tally['a']  #!", "Counter in tally is changed"),
+    (
+        "class C:\n    n = 0\n    def bump(self): self.n += 1\n"
+        "c = C()\nc.bump()\nif k: c.bump()\nP[0] = c.n  #!",
+        "the Python C in c is changed",
+    ),
+    (
+        "global calls\nfor i in range(4): calls += 1\nP[0] = calls  #!",
+        "calls is assigned inside a run-time loop",
+    ),
     ("if k: X = T.alloc_local(1, 'int32')\nX[0] = 1  #!", "X is used outside the"),
     ("P[0] = bump(P[1]) if k else 0", "macro bump cannot be part of a run-time conditional"),
     ("P[0] = k and T.atomic_add(P[1], 1, return_prev=True)", "cannot be part of a run-time conditional"),

@@ -123,6 +123,33 @@ def test_a_python_value_that_every_path_agrees_on_stays_readable():
     assert run(body, [0, 0, 0]) == [1, 1, 7]
 
 
+def test_python_containers_change_freely_where_no_result_depends_on_how_often():
+    log = []
+
+    @T.macro
+    def body(A):
+        table, stack = [[1], 2, 3], []
+        for i in range(2):
+            log.append("loop")
+            rows = [[], []]
+            for row in rows:
+                row.append(i + 1)
+            stack.append(5)
+            A[i] = rows[1][0] + len(rows[0]) + stack.pop()
+        if A[0] > 0:
+            log.append("then")
+            table[0].append(9)
+            table[1] = 7
+        else:
+            log.append("else")
+        A[2] = table[2] + len(stack)
+        table[0], table[1] = 10, 20
+        A[3] = sum(table)
+
+    assert run(body, [0] * 4) == [7, 8, 3, 33]
+    assert log == ["loop", "then", "else"]
+
+
 def test_a_name_rebound_in_a_loop_is_not_carried_and_warns():
     @T.macro
     def body(A):

@@ -56,6 +56,22 @@ class Activation:
         self._names.note_read(name, value)
         return value.place.load() if isinstance(value, Variable) else value
 
+    def outer(self, name: str, value: Any) -> Any:
+        """`value` is that of a global or of an enclosing function's variable."""
+        self._tracer.containers.introduce(name, value, is_from_outside=True)
+        return value
+
+    def whole(self, value: Any) -> Any:
+        """`value` is used for more than taking an item or an attribute."""
+        self._tracer.containers.read_all(value)
+        return value
+
+    def global_value(self, load: _Deferred) -> Any:
+        try:
+            return load()
+        except NameError:
+            return MISSING
+
     def name(self, name: str, value: Any) -> Any:
         """Give `value` a name, and do nothing else."""
         return self._names.set(name, value)
@@ -183,7 +199,7 @@ class Activation:
         if self._stores_into(held, value):
             return
         value = self.evaluated(place.key if place.is_attribute else "item", value)
-        place.set(value)
+        self._tracer.containers.write(place, value)
         identity = place.identity()
         read_at, earlier = self._read_at.get(identity, 0), self._tracer.changes.get(identity)
         is_set_afresh = earlier is not None and earlier.body in self._tracer.blocks
@@ -192,11 +208,12 @@ class Activation:
         self._note_change(identity, place.describe(), place.owner, held, value)
 
     def fetch(self, place: Place) -> Any:
-        if not isinstance(place.owner, Traced):
-            identity = place.identity()
-            self._check_current(identity)
-            self._read_at[identity] = self._tracer.tick()
-        return place.get()
+        if isinstance(place.owner, Traced):
+            return place.get()
+        identity = place.identity()
+        self._check_current(identity)
+        self._read_at[identity] = self._tracer.tick()
+        return self._tracer.containers.read(place)
 
     def _note_change(self, key: Hashable, what: str, owner: Any, old: Any, new: Any) -> None:
         earlier = self._tracer.changes.pop(key, None)
@@ -211,6 +228,10 @@ class Activation:
             raise change.refusal()
 
     def combine(self, in_place_operator: str, old: Any, value: Any) -> Any:
+        if isinstance(old, list) and in_place_operator == "iadd":
+            self._tracer.containers.read(Place(old, "extend", is_attribute=True))
+        else:
+            self._tracer.containers.read_all(old)
         return getattr(operator, in_place_operator)(old, value)
 
     # Conditional expressions

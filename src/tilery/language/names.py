@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 from tilery.errors import Span
 from tilery.language.buffers import Variable
 from tilery.language.diagnostics import Traced, here, mistake
+from tilery.language.python_state import is_same_constant
 from tilery.language.scalars import Scalar, is_run_time
 from tilery.language.tracer import Kind, Tracer
 
@@ -45,7 +46,7 @@ Bindings = dict[str, Binding]
 def is_same(a: object, b: object) -> bool:
     if isinstance(a, Scalar) and isinstance(b, Scalar) and not is_run_time(a) and not is_run_time(b):
         return a.expr == b.expr
-    return a is b or (type(a) is type(b) and isinstance(a, int | float | str) and repr(a) == repr(b))
+    return is_same_constant(a, b)
 
 
 class Names:
@@ -66,6 +67,7 @@ class Names:
 
     def set(self, name: str, value: Any) -> Any:
         self.corrections.pop(name, None)
+        self._tracer.containers.introduce(name, value)
         old = self.bindings.get(name)
         if old is None or not is_same(old.value, value):
             self.bindings[name] = Binding(value, here(), self._tracer.tick(), old is None)

@@ -67,3 +67,7 @@ class Change(NamedTuple):
             f"to carry a value out, put a T.alloc_var there ahead of the {self.construct}",
             here(),
         )
+
+
+def is_same_constant(a: object, b: object) -> bool:
+    return a is b or (type(a) is type(b) and isinstance(a, int | float | str) and repr(a) == repr(b))

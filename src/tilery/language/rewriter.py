@@ -4,6 +4,7 @@ The user's names stay Python locals, and every node keeps its line, so closures,
 debuggers work as usual. With `t` for the activation:
 
     x = e           x = t.assign(t.target("x"), e)
+    f(x[i])         f(t.whole(t.fetch(t.item(x, i))))
     if c: A         b = t.branch(c)
     else: B         if b.enters_then(): A
                     if b.enters_else(): <refresh>; B
@@ -154,8 +155,12 @@ class _Rewriter(ast.NodeTransformer):
         self.own_names = frozenset(own_names) - {"__class__"}
         self.class_name = class_name
         self.parameters = {node.arg for node in ast.walk(function.args) if isinstance(node, ast.arg)}
-        declarations = [node for node in own_nodes(function.body) if isinstance(node, ast.Nonlocal)]
-        self.nonlocals = {name for node in declarations for name in node.names}
+        nodes = list(own_nodes(function.body))
+        self.nonlocals = {name for node in nodes if isinstance(node, ast.Nonlocal) for name in node.names}
+        self.globals = {name for node in nodes if isinstance(node, ast.Global) for name in node.names}
+        bound = {node.arg for node in ast.walk(function) if isinstance(node, ast.arg)}
+        bound |= {node.id for node in nodes if isinstance(node, ast.Name) and type(node.ctx) is ast.Store}
+        self.inner_names = bound - self.nonlocals - self.globals
         self.counter = itertools.count()
         self.loops: list[str] = []
 
@@ -194,17 +199,22 @@ class _Rewriter(ast.NodeTransformer):
 
     # Expressions
 
-    def visit_Name(self, node: ast.Name) -> ast.expr:
-        if isinstance(node.ctx, ast.Load) and node.id in self.own_names:
-            return _hook("read", node.id, node)
-        return node
-
-    def visit_Subscript(self, node: ast.Subscript | ast.Attribute) -> ast.AST:
+    def visit_Name(self, node: ast.Name | ast.Subscript | ast.Attribute) -> ast.AST:
         return (
-            _hook("fetch", self.place(node)) if isinstance(node.ctx, ast.Load) else self.generic_visit(node)
+            _hook("whole", self.loaded(node)) if isinstance(node.ctx, ast.Load) else self.generic_visit(node)
         )
 
-    visit_Attribute = visit_Subscript
+    visit_Subscript = visit_Attribute = visit_Name
+
+    def loaded(self, node: ast.expr) -> ast.expr:
+        """`node` where only a part of its value may be wanted."""
+        if isinstance(node, ast.Subscript | ast.Attribute):
+            return _at(_hook("fetch", self.place(node)), node)
+        if not isinstance(node, ast.Name):
+            return self.expr(node)
+        value: ast.expr = node if node.id in self.inner_names else _hook("outer", node.id, node)
+        is_followed = node.id in self.own_names or node.id in self.globals
+        return _at(_hook("read", node.id, value) if is_followed else value, node)
 
     def visit_Call(self, node: ast.Call) -> ast.expr:
         is_overloaded = isinstance(node.func, ast.Name) and node.func.id in OVERLOADED
@@ -250,7 +260,9 @@ class _Rewriter(ast.NodeTransformer):
 
     def assigned(self, name: str, value: ast.expr, *, is_evaluated: bool = False) -> ast.expr:
         """`is_evaluated` says that `target` has been called already, ahead of the right side."""
-        held = [_load(name)] if name in self.nonlocals else []
+        held: list[ast.expr] = [_load(name)] if name in self.nonlocals else []
+        if name in self.globals:
+            held = [_hook("global_value", _deferred(_load(name)))]
         return _hook("assign", name if is_evaluated else _hook("target", name), value, *held)
 
     def mangled(self, name: str) -> str:
@@ -259,7 +271,7 @@ class _Rewriter(ast.NodeTransformer):
         return name
 
     def place(self, target: ast.Subscript | ast.Attribute) -> ast.expr:
-        owner = self.expr(target.value)
+        owner = self.loaded(target.value)
         if isinstance(target, ast.Attribute):
             return _hook("attribute", owner, self.mangled(target.attr))
         keys = ast.Attribute(_load(ACTIVATION), "keys", ast.Load())
@@ -319,7 +331,7 @@ class _Rewriter(ast.NodeTransformer):
         operator, value = _IN_PLACE[type(node.op)], self.expr(node.value)
         if isinstance(node.target, ast.Name):
             name = node.target.id
-            combined = _hook("combine", operator, _hook("read", name, _load(name)), value)
+            combined = _hook("combine", operator, self.loaded(_at(_load(name), node)), value)
             return [_set(name, self.assigned(name, combined))]
         place = self.temporary()
         combined = _hook("combine", operator, _hook("fetch", _load(place)), value)

@@ -20,6 +20,7 @@ from tilery.ir.effects import own_accesses
 from tilery.ir.externs import EXTERN
 from tilery.ir.intrinsics import INDEX_ARITHMETIC
 from tilery.ir.traversal import children, defined_vars, walk
+from tilery.language.containers import Containers
 from tilery.language.diagnostics import here, mistake
 from tilery.language.index_facts import IndexFacts
 from tilery.language.python_state import Change
@@ -44,6 +45,9 @@ class Kind(Enum):
     BRANCH = auto()
     LOOP = auto()
     PARALLEL = auto()
+
+
+_CONSTRUCTS = {Kind.BRANCH: "branch", Kind.LOOP: "loop", Kind.PARALLEL: "loop"}
 
 
 @dataclass(eq=False)
@@ -104,6 +108,7 @@ class Tracer:
         self.warnings: dict[Span | None, str] = {}
         # By the identity of a `Place`, or by a nonlocal name.
         self.changes: dict[Hashable, Change] = {}
+        self.containers = Containers()
         self.outputs: list[Buffer] = []
         self.pass_configs: dict[str, object] = {}
         self.compile_flags: list[str] = []
@@ -160,6 +165,8 @@ class Tracer:
                 "join conditions with `and`, or look a value up in a buffer in place of a chain of `elif`",
             )
         self.blocks.append(Block(kind, self.tick(), here()))
+        if kind in _CONSTRUCTS:
+            self.containers.open(_CONSTRUCTS[kind])
         for var in variables:
             self.define(var)
         return self.block
@@ -172,6 +179,8 @@ class Tracer:
                 self.block.span,
             )
         self.blocks.pop()
+        if block.kind in _CONSTRUCTS:
+            self.containers.close()
         self._live.difference_update(block.defined)
         return block.body()
 
