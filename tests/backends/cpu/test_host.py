@@ -31,7 +31,7 @@ static int32_t run(tl_services *services, tl_block_task *task, const void *data,
 }
 
 const char *call(DLTensor *x, DLTensor *y) {
-    tl_services services = {.parallel_for = run, .fail = fail};
+    tl_services services = {run, 0, 0, fail, tl_tensor_is, tl_tensors_may_overlap};
     return tl_entry((void *[]){x, y}, &services) == TL_STATUS_OK ? "" : reason;
 }
 """

@@ -177,7 +177,7 @@ class _HostPrinter(CpuPrinter):
         tensor = self._tensors[position] = self.names.take(f"{name}_tensor")
         self.line(f"const DLTensor *{tensor} = {pointer};")
         layout = f"(DLDataType){_dtype(param)}, {len(param.shape)}, {int(param.strides is None)}"
-        self._refuse_if(f"!tl_tensor_is({tensor}, {layout})", self._expectation(position))
+        self._refuse_if(f"!{self._services}->tensor_is({tensor}, {layout})", self._expectation(position))
         self.line(f"{kind} *{name} = tl_tensor_data({tensor});")
 
     def _check_overlap(self, positions: list[int]) -> None:
@@ -187,7 +187,7 @@ class _HostPrinter(CpuPrinter):
             self.line(
                 f"const DLTensor *{tensors}[] = {{{', '.join(map(self._tensors.__getitem__, positions))}}};"
             )
-            may_overlap = f'tl_tensors_may_overlap({tensors}, "{modes}", {len(modes)})'
+            may_overlap = f'{self._services}->tensors_may_overlap({tensors}, "{modes}", {len(modes)})'
             self._refuse_if(
                 f"!{self._services}->overlap_is_checked && {may_overlap}",
                 "a tensor that is written must not overlap itself or another",

@@ -29,7 +29,6 @@ def package(artifact: Artifact) -> Package:
     files = {
         **kernel_files(sources),
         **library.service_sources(),
-        "checks.h": library.source("checks.h"),
         **{file: source(file) for file in ("export.h", "export.c", "ffi.c")},
         "api.c": interface.source,
     }

@@ -4,6 +4,7 @@
 #include <sys/mman.h>
 
 #include "runtime.h"
+#include "checks.h"
 
 enum { ALIGNMENT = 64, HUGE_PAGE_BYTES = 2 << 20 };
 
@@ -57,7 +58,7 @@ static int32_t scratch(tl_services *services, int32_t slot, DLTensor *tensor) {
 }
 
 void tl_call_begin(tl_call *call, int32_t threads) {
-  *call = (tl_call){.services = {.parallel_for = parallel_for, .scratch = scratch, .fail = fail}, .threads = threads};
+  *call = (tl_call){{parallel_for, scratch, NULL, fail, tl_tensor_is, tl_tensors_may_overlap}, threads};
 }
 
 void tl_call_end(tl_call *call) {

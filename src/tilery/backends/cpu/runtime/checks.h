@@ -22,8 +22,7 @@ static inline int tl_tensor_has_stride(const DLTensor *tensor, int32_t axis, int
   return tl_tensor_stride(tensor, axis) == stride || tensor->shape[axis] == 1 || tl_tensor_is_empty(tensor);
 }
 
-__attribute__((noinline, unused))
-static int tl_tensor_is(const DLTensor *tensor, DLDataType dtype, int32_t rank, int contiguous) {
+static inline int tl_tensor_is(const DLTensor *tensor, DLDataType dtype, int32_t rank, int contiguous) {
   if (!tensor || tensor->device.device_type != TL_DEVICE_CPU || tensor->ndim != rank) return 0;
   if (tensor->dtype.code != dtype.code || tensor->dtype.bits != dtype.bits || tensor->dtype.lanes != 1) return 0;
   int fits = tensor->data && ((uintptr_t)tl_tensor_data(tensor) & (dtype.bits / 8 - 1)) == 0;
@@ -36,8 +35,7 @@ static int tl_tensor_is(const DLTensor *tensor, DLDataType dtype, int32_t rank, 
 }
 
 /* Whether a tensor marked 'w' in `modes` may share memory with itself or with another. */
-__attribute__((noinline, unused))
-static int tl_tensors_may_overlap(const DLTensor *const *tensors, const char *modes, int32_t count) {
+static inline int tl_tensors_may_overlap(const DLTensor *const *tensors, const char *modes, int32_t count) {
   uintptr_t first[count], end[count];
   for (int32_t i = 0; i < count; i++) {
     const DLTensor *tensor = tensors[i];
@@ -65,6 +63,7 @@ static int tl_tensors_may_overlap(const DLTensor *const *tensors, const char *mo
   return 0;
 }
 
-static inline int32_t tl_refuse(tl_services *services, const char *message) {
+__attribute__((noinline, cold, unused))
+static int32_t tl_refuse(tl_services *services, const char *message) {
   return services->fail(services, TL_STATUS_BAD_ARGUMENT, 0, 0, message);
 }

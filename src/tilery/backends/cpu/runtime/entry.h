@@ -33,7 +33,7 @@ enum { TL_DEVICE_CPU = 1 };
 
 typedef void tl_block_task(const void *arguments, const tl_block *block);
 
-/* Each service returns a status. */
+/* The first four return a status. */
 typedef struct tl_services tl_services;
 struct tl_services {
   /* Run `task` once for each block of `grid`, with that many bytes of scratch per worker. */
@@ -45,6 +45,9 @@ struct tl_services {
   int32_t (*allocate)(tl_services *, int32_t position, DLTensor *tensor);
   /* Record why the call stops, and return `status`. */
   int32_t (*fail)(tl_services *, int32_t status, const char *file, int32_t line, const char *message);
+  /* Those of checks.h. Compiling them into each kernel would take as long as a small kernel itself. */
+  int (*tensor_is)(const DLTensor *tensor, DLDataType dtype, int32_t rank, int contiguous);
+  int (*tensors_may_overlap)(const DLTensor *const *tensors, const char *modes, int32_t count);
   /* Set by a caller that has checked overlap exactly. The entry's own check refuses interleaved views. */
   int32_t overlap_is_checked;
 };

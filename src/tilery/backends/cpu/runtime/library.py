@@ -18,7 +18,7 @@ from tilery.drivers.processor import host_arch, host_system
 from tilery.drivers.shared_library import SharedLibrary
 from tilery.errors import TargetError, TileryError
 
-_SERVICES = ("entry.h", "runtime.h", "pool.c", "call.c")
+_SERVICES = ("entry.h", "checks.h", "runtime.h", "pool.c", "call.c")
 _ARGUMENTS = (
     *(
         "-O1",

@@ -102,7 +102,7 @@ int main(void) {
   tl_records = calloc(TL_PARAMETERS + 1, sizeof *tl_records);
   void **arguments = calloc(count + 1, sizeof *arguments);
   for (int64_t slot = 0; slot < count; slot++) arguments[slot] = tl_read_argument(request);
-  tl_services services = {tl_each_block, tl_new_scratch, tl_new_output, tl_report, .overlap_is_checked = 1};
+  tl_services services = {tl_each_block, tl_new_scratch, tl_new_output, tl_report, tl_tensor_is, .overlap_is_checked = 1};
   if (tl_entry(arguments, &services)) return 0;
   for (const tl_record *it = tl_records; it < tl_records + tl_record_count; it++) {
     fwrite(it, sizeof(int64_t), 6, reply);
