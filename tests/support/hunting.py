@@ -3,16 +3,19 @@
 python -m support.hunting SEED COUNT TARGET [TARGET ...]
 """
 
+import argparse
+import faulthandler
 import gc
+import hashlib
 import itertools
+import math
 import os
 import sys
 import time
 import warnings
-import zlib
-from collections import Counter
+from collections import Counter, defaultdict
 from contextlib import nullcontext
-from functools import cache
+from pathlib import Path
 
 import numpy as np
 from hypothesis import HealthCheck, Phase, given, seed, settings
@@ -25,23 +28,21 @@ from support.random_programs import Program
 from tilery.passes.runner import watching_passes
 
 KINDS = [Program, Program, Program, FragmentProgram, PipelineProgram]
-SHRINKING_SECONDS = 30
+BATCH_SIZE = 200
 SHARE = (*range(20), 33, 54, 90, 498)  # The last ones have what planted bugs need, and the others lack.
 
-
-@cache
-def below(stop):
-    return st.sampled_from(range(stop))
+# The last compiler's optimiser takes longer than all the rest, so most programs do without it.
+WITHOUT_OPTIMISER = {"cpu": "-O0", "opencl": "-cl-opt-disable"}
 
 
 class Choices:
     """The part of `random.Random` that the generators use. Hypothesis shrinks toward earlier choices."""
 
-    def __init__(self, draw):
-        self._draw = draw
+    def __init__(self, source):
+        self._source = source
 
     def randrange(self, stop):
-        return self._draw(below(stop))
+        return self._source.choice(range(stop))
 
     def randint(self, low, high):
         return low + self.randrange(high - low + 1)
@@ -56,7 +57,8 @@ class Choices:
 
 @st.composite
 def programs(draw):
-    choices = Choices(draw)
+    # With a strategy for each choice, half of the programs would be earlier ones with one choice changed.
+    choices = Choices(draw(st.randoms()))
     return choices.choice(KINDS)(choices, is_small=choices.random() > 0.1)
 
 
@@ -66,85 +68,182 @@ def seeded(number):
 
 
 def reading_back():
+    last = None
+
     def check(name, func):
-        tilery.ir.assert_structural_equal(tilery.from_source(func.script()), func)
+        nonlocal last
+        if func != last:
+            tilery.ir.assert_structural_equal(tilery.from_source(func.script()), func)
+        last = func
 
     return watching_passes(check)
 
 
-def compare(program, target, *, reads_back=False):
+def as_run_on(target, program):
+    return (
+        program.without_64_bits() if tilery.Target(target).kind in ("vulkan", "webgpu", "metal") else program
+    )
+
+
+def compare(program, target, *, reads_back=False, is_optimised=True):
     """Gives False if the target has too little shared memory for the program."""
-    if tilery.Target(target).kind in ("vulkan", "webgpu", "metal"):
-        program = program.without_64_bits()
-    expected = program.run("interpreter")
+    program = as_run_on(target, program)
+    flags = None if is_optimised else WITHOUT_OPTIMISER.get(tilery.Target(target).kind)
     try:
+        expected = program.expected
         with reading_back() if reads_back else nullcontext():
-            found = program.run(target)
-    except tilery.CompileError as error:
-        if "max_shared_memory_per_block" in str(error):
+            found = program.run(lambda func: tilery.compile(func, target=target, compile_flags=flags))
+    except Exception as error:
+        if isinstance(error, tilery.CompileError) and "max_shared_memory_per_block" in str(error):
             return False
         error.add_note(program.source)
         raise
-    except Exception as error:
-        error.add_note(program.source)
-        raise
-    for name in expected:
-        np.testing.assert_array_equal(found[name], expected[name], f"{name} of\n{program.source}")
+    for name, array in expected.items():
+        if not np.array_equal(found[name], array):
+            np.testing.assert_array_equal(found[name], array, f"{name} of\n{program.source}")
     return True
 
 
-def hunt(first_seed, count, target):
-    """Runs `count` different programs, in batches, each of which ends at its first failure."""
-    tally, outcomes = Counter(), {}
-    for batch in itertools.count(first_seed * 10**6):
-        if tally["agreed"] + tally["failed"] >= count:
-            return tally
-        try:
-            run_batch(batch, min(count - tally["agreed"], 100), target, tally, outcomes)
-        except Exception as error:
-            tally["failed"] += 1
-            print(f"--- {target}, batch {batch}: {type(error).__name__}: {error}")
-            print(*getattr(error, "__notes__", [])[:2], sep="\n")
-        print(f"{target}: {dict(tally)}", flush=True)
+class Ledger:
+    """What became of each program on each target. Hunts that share its file never repeat a program."""
+
+    def __init__(self, path):
+        self._path, self._position = path, 0
+        self.outcomes = defaultdict(dict)
+
+    def catch_up(self):
+        if self._path and self._path.exists():
+            with self._path.open() as file:
+                file.seek(self._position)
+                for target, digest, outcome in (line.strip().split("\t") for line in file.readlines()):
+                    self.outcomes[target][digest] = outcome
+                self._position = file.tell()
+
+    def record(self, target, digest, outcome):
+        self.outcomes[target][digest] = outcome
+        if self._path:
+            with self._path.open("a") as file:
+                file.write(f"{target}\t{digest}\t{outcome}\n")
+
+    def tally(self, target):
+        return Counter(each for outcome in self.outcomes[target].values() for each in outcome.split(", "))
 
 
-def run_batch(batch, size, target, tally, outcomes):
-    failed_at = []
+class Hunt:
+    def __init__(self, options):
+        self.options, self.ledger = options, Ledger(options.ledger)
+        self.deadline = time.monotonic() + options.seconds
+        self.failures = 0
 
-    def outcome_of(program):
-        # Reading a script back costs more than the pass that made it, so one program in 16 does.
-        reads_back = zlib.crc32(program.source.encode()) % 16 == 0
-        try:
-            has_run = compare(program, target, reads_back=reads_back)
-        except Exception as error:
-            return error
-        tally["agreed" if has_run else "too large"] += not failed_at  # Steps of shrinking do not count.
+    def unfinished(self):
+        tallies = {target: self.ledger.tally(target) for target in self.options.targets}
+        return [t for t, tally in tallies.items() if tally["agreed"] + tally["failed"] < self.options.count]
 
-    @seed(batch)
-    @settings(
-        max_examples=max(size, 10),
-        database=None,
-        deadline=None,
-        phases=[Phase.generate, Phase.shrink],
-        report_multiple_bugs=False,
-        suppress_health_check=list(HealthCheck),
-    )
-    @given(programs())
-    def search(program):
-        if program.source not in outcomes:
-            if failed_at and time.monotonic() > failed_at[0] + SHRINKING_SECONDS:
+    def run(self):
+        for batch in itertools.count(self.options.seed * 10**6):
+            self.ledger.catch_up()
+            if not self.unfinished() or time.monotonic() > self.deadline:
                 return
-            outcomes[program.source] = outcome_of(program)
-        if error := outcomes[program.source]:
-            failed_at.append(time.monotonic())
-            raise error
+            Batch(self, batch).run()
+            for target in self.options.targets:
+                print(f"{target}: {dict(self.ledger.tally(target))}", flush=True)
 
-    search()
+
+class Batch:
+    """One run of Hypothesis. It ends at its first failure, which it shrinks on that target alone."""
+
+    def __init__(self, hunt, number):
+        self.hunt, self.number = hunt, number
+        self.targets = hunt.unfinished()
+        self.manner, self.failed_at, self.errors = {}, None, {}
+
+    def run(self):
+        @seed(self.number)
+        @settings(
+            max_examples=max(min(BATCH_SIZE, self.hunt.options.count), 10),
+            database=None,
+            deadline=None,
+            phases=[Phase.generate, Phase.shrink],
+            report_multiple_bugs=False,
+            suppress_health_check=list(HealthCheck),
+        )
+        @given(programs())
+        def search(program):
+            if self.failed_at is None:
+                self.explore(program)
+            else:
+                self.shrink(program)
+            if error := self.errors.get(program.source):
+                raise error
+
+        try:
+            search()
+        except Exception as error:
+            self.hunt.failures += 1
+            print(
+                f"--- {self.targets[0]}, batch {self.number}, {self.manner}: {type(error).__name__}: {error}"
+            )
+            print(*getattr(error, "__notes__", [])[:2], sep="\n")
+
+    def explore(self, program):
+        options, ledger = self.hunt.options, self.hunt.ledger
+        for target in self.targets:
+            digest = hashlib.sha256(as_run_on(target, program).source.encode()).hexdigest()[:16]
+            if digest in ledger.outcomes[target] or time.monotonic() > self.hunt.deadline:
+                continue
+            self.manner = {
+                "reads_back": int(digest[:8], 16) % options.read_back_every == 0,
+                "is_optimised": int(digest[8:], 16) % options.optimise_every == 0,
+            }
+            try:
+                has_run = compare(program, target, **self.manner)
+            except Exception as error:
+                ledger.record(target, digest, "failed")
+                self.targets, self.failed_at, self.errors = (
+                    [target],
+                    time.monotonic(),
+                    {program.source: error},
+                )
+                return
+            outcome = ["agreed", *["read back"] * self.manner["reads_back"]] if has_run else ["too large"]
+            ledger.record(target, digest, ", ".join(outcome))
+
+    def shrink(self, program):
+        if (
+            program.source in self.errors
+            or time.monotonic() > self.failed_at + self.hunt.options.shrink_seconds
+        ):
+            return
+        self.errors[program.source] = None
+        try:
+            compare(program, self.targets[0], **self.manner)
+        except Exception as error:
+            self.errors[program.source] = error
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("seed", type=int)
+    parser.add_argument("count", type=int, help="at least this many different programs on each target")
+    parser.add_argument("targets", nargs="+")
+    parser.add_argument("--seconds", type=float, default=math.inf, help="stop then, whatever the count")
+    parser.add_argument("--shrink-seconds", type=float, default=30)
+    parser.add_argument(
+        "--read-back-every", type=int, default=16, help="1 checks every script after every pass"
+    )
+    parser.add_argument(
+        "--optimise-every", type=int, default=4, help="1 always uses a user's C and OpenCL flags"
+    )
+    parser.add_argument("--ledger", type=Path, help="a file of outcomes, for several hunts toward one count")
+    hunt = Hunt(parser.parse_args())
+
+    os.environ["TILERY_DISABLE_CACHE"] = "1"
+    warnings.simplefilter("ignore", tilery.TileryWarning)
+    faulthandler.enable()
+    gc.set_threshold(100_000)
+    hunt.run()
+    return bool(hunt.failures)
 
 
 if __name__ == "__main__":
-    os.environ["TILERY_DISABLE_CACHE"] = "1"
-    warnings.simplefilter("ignore", tilery.TileryWarning)
-    gc.set_threshold(100_000)
-    tallies = [hunt(int(sys.argv[1]), int(sys.argv[2]), target) for target in sys.argv[3:]]
-    sys.exit(any(tally["failed"] for tally in tallies))
+    sys.exit(main())

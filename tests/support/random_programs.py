@@ -4,11 +4,11 @@ Every value is a small integer, whatever its dtype, so that neither rounding nor
 excuse a difference. Programs are free of races by construction.
 """
 
-import copy
 import math
 import random
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -109,13 +109,25 @@ class Program:
 
     def without_64_bits(self):
         """The same program for targets that have neither float64 nor int64."""
-        other = copy.copy(self)
+        return self._narrowed if "float64" in self.source or "int64" in self.source else self
+
+    @cached_property
+    def _narrowed(self):
+        other = object.__new__(Program)
         other.source = self.source.replace("float64", "float32").replace("int64", "int32")
         other.inputs, other.outputs = (
             [replace(array, dtype=array.dtype.replace("64", "32")) for array in arrays]
             for arrays in (self.inputs, self.outputs)
         )
         return other
+
+    @cached_property
+    def func(self):
+        return tilery.from_source(self.source)
+
+    @cached_property
+    def expected(self):
+        return self.run("interpreter")
 
     def run(self, target):
         """`target` may also be a function that makes the kernel."""
@@ -124,8 +136,7 @@ class Program:
             rng.integers(-4, 5, each.shape).astype(tilery.DataType(each.dtype).numpy)
             for each in self.inputs + self.outputs
         ]
-        func = tilery.from_source(self.source)
-        (target(func) if callable(target) else tilery.compile(func, target=target))(*arrays)
+        (target(self.func) if callable(target) else tilery.compile(self.func, target=target))(*arrays)
         return {each.name: array for each, array in zip(self.inputs + self.outputs, arrays, strict=True)}
 
     # Expressions. `names` are the integers in scope, and `barred` is the array that must not be read.
