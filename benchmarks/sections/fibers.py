@@ -1,10 +1,12 @@
 """What waiting costs on the CPU: a matmul with roles, or with `sync_grid`, against the same without."""
 
+from functools import partial
+
 import numpy as np
-from timing import race, report
 
 import tilery
 import tilery.language as T
+from benchmarks.workloads import label
 
 SIZE, BLOCK, DEPTH, STAGES = 1024, 128, 64, 2
 TILES, STEPS = SIZE // BLOCK, SIZE // DEPTH
@@ -50,18 +52,20 @@ def specialised(A: Operand, B: Operand, C: Product):
             T.copy(acc, C[by * BLOCK, bx * BLOCK])
 
 
-def main():
+def matmul(bench):
     a, b = np.random.default_rng(0).integers(-4, 5, (2, SIZE, SIZE)).astype(np.float16)
-    expected, calls = a.astype(np.float32) @ b.astype(np.float32), {}
-    for name, func in {"plain": plain(False), "roles": specialised, "sync_grid": plain(True)}.items():
-        kernel, c = tilery.compile(func, target="cpu"), np.zeros_like(expected)
-        calls[name] = lambda kernel=kernel, c=c: kernel(a, b, c)
-        calls[name]()
-        assert (c == expected).all(), name
-    seconds = race(calls)
-    for name in ("roles", "sync_grid"):
-        report(f"float16 matmul {SIZE}^3, with {name}", seconds[name], seconds["plain"], "plain", 2 * SIZE**3)
+
+    def call(func):
+        return partial(tilery.compile(func, [2]), a, b)
+
+    bench.race(
+        f"float16 matmul {label((SIZE,) * 3)}",
+        {"roles": call(specialised), "`sync_grid`": call(plain(True))},
+        {"the same without waits": call(plain(False))},
+        expected=a.astype(np.float32) @ b.astype(np.float32),
+        tolerance=0,
+        flops=2 * SIZE**3,
+    )
 
 
-if __name__ == "__main__":
-    main()
+SECTIONS = (matmul,)
