@@ -15,6 +15,10 @@ from tilery.ir import PrimFunc
 from tilery.targets import Target, TargetLike
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
+# Fixed for good, since a release that learnt of another feature would otherwise orphan every tuning record.
+_FINGERPRINTED = frozenset(
+    ["neon", "sse4.1", "avx2", "fma", "f16c", "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni"]
+)
 
 
 def digest_of(*parts: object) -> str:
@@ -31,7 +35,7 @@ def program_digest(func: PrimFunc) -> str:
 
 def machine_fingerprint(target: TargetLike = "auto") -> str:
     """Equal only where timings on `target` can be compared."""
-    processor = host_arch(), host_model(), sorted(host_features())
+    processor = host_arch(), host_model(), sorted(host_features() & _FINGERPRINTED)
     resolved = Target(target)
     gpu = [device.name] if (device := attached(resolved.kind)) else []
     return digest_of(str(resolved), processor, settings.usable_cores(), settings.num_threads(), *gpu)[:32]
