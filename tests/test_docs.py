@@ -38,3 +38,23 @@ def test_links_lead_to_files(page):
     prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(encoding="utf-8"), flags=re.DOTALL)
     links = re.findall(r"\]\((?!\w+:)([^)#]+)", prose)
     assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+@pytest.mark.parametrize("listing", ["README.md", "mkdocs.yml"])
+def test_every_page_can_be_found(listing):
+    named = set(re.findall(r"[\w-]+\.md", (ROOT / listing).read_text(encoding="utf-8")))
+    assert [page.name for page in PAGES[1:] if page.name not in named] == []
+
+
+def test_every_example_is_listed():
+    listed = (ROOT / "docs/examples.md").read_text(encoding="utf-8")
+    assert [path.name for path in ROOT.glob("examples/[!_.]*") if f"/{path.name})" not in listed] == []
+
+
+def test_the_files_that_the_recipes_name_exist():
+    named = re.findall(r"`([\w/]+\.py)`", (ROOT / "docs/extending.md").read_text(encoding="utf-8"))
+    paths = [name for name in named if "/" in name and "NAME" not in name]
+    assert (
+        paths
+        and [n for n in paths if not (ROOT / n).exists() and not (ROOT / "src/tilery" / n).exists()] == []
+    )
