@@ -70,12 +70,12 @@ def test_disjoint_patterns_give_an_empty_tensor_that_can_be_used(target):
 
 
 @pytest.mark.parametrize("source", ["dense", "csr", "sd:1,0", "coo", "bsr:2x1"])
-def test_every_format_copies_and_transposes_into_every_other(source):
+def test_every_format_copies_and_transposes_into_every_other(target, source):
     array = np.array([[0.0, 1, 2], [3, 0, 0]])
     for format, (left, want) in itertools.product(
         ["dd:1,0", "csr", "sd", "uc:1,0"], [("i,j", array), ("j,i", array.T)]
     ):
-        got = run(f"B({left}) = A(i,j)", "interpreter", format, A=sparse.asarray(array, source))
+        got = run(f"B({left}) = A(i,j)", target, format, A=sparse.asarray(array, source))
         np.testing.assert_array_equal(checked_dense(got), want)
 
 

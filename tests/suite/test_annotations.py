@@ -69,3 +69,41 @@ def test_options_in_the_body_are_defaults(is_overridden):
     assert b.tolist() == [1, 2, 3, *([0, 0, 0] if is_overridden else [4, 5, 6]), 0, 0]
     assert powers.tolist() == [0] * 4 + [1] * 4
     assert kernel.compile_flags == ["-DUNUSED=1"]
+
+
+def test_hints_layouts_of_tiles_and_macro_annotations_change_nothing():
+    @T.macro
+    def add(shared: T.SharedBuffer((8, 16), T.int32), total: T.FragmentBuffer((8, 16), T.int32)):
+        for i, j in T.Parallel(8, 16):
+            total[i, j] += shared[7 - i, j]
+
+    @T.macro
+    def set_to_one(own: T.LocalBuffer((1,), T.int32)):
+        own[0] = 1
+
+    @T.prim_func
+    def hinted(X: T.Tensor((8, 16), T.int32), Y: T.Tensor((8, 16), T.int32), Z: T.Tensor(32, T.int32)):
+        with T.Kernel(1, threads=32):
+            T.import_source(None)
+            shared, total = T.alloc_shared((8, 16), T.int32), T.alloc_fragment((8, 16), T.int32)
+            own = T.alloc_local(1, T.int32)
+            by_function = T.Fragment((8, 16), forward_fn=lambda i, j: (i * 4 + j % 4, j // 4))
+            T.annotate_layout({shared: T.Layout((8, 16), lambda i, j: (j, i)), total: by_function})
+            T.annotate_l2_hit_ratio({X: 0.5})
+            T.annotate_min_blocks_per_sm(2)
+            T.annotate_restrict_buffers(X, Y)
+            T.no_set_max_nreg()
+            T.reads(X[:, :])
+            T.writes(Y[:, :])
+            T.pdl_sync()
+            T.copy(X, shared)
+            T.copy(X, total)
+            add(shared, total)
+            set_to_one(own)
+            T.copy(total, Y)
+            Z[T.get_thread_binding()] = own[0]
+            T.pdl_trigger()
+
+    x = np.arange(128, dtype=np.int32).reshape(8, 16)
+    y, z = tilery.compile(hinted, [1, 2])(x)
+    assert (y == x + x[::-1]).all() and (z == 1).all()

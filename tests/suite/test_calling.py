@@ -67,6 +67,21 @@ def test_an_input_that_is_not_contiguous_is_copied_with_a_warning():
     assert_same(result, floats(40) + 39)
 
 
+def test_a_transposed_view_is_never_taken_for_a_contiguous_array():
+    @tilery.jit
+    def copy(A: T.Tensor((4, 4), T.float32), B: T.Tensor((4, 4), T.float32)):
+        with T.Kernel(1):
+            T.copy(A, B)
+
+    a, b = floats(16).reshape(4, 4), np.zeros((4, 4), np.float32)
+    copy(a, b)
+    with pytest.raises(tilery.ArgumentError, match="B"):
+        copy(a, b.T)
+    with pytest.warns(UserWarning, match="contiguous"):
+        copy(a.T, b)
+    assert_same(b, a.T)
+
+
 def test_arrays_need_only_the_alignment_of_their_elements():
     kernel = tilery.compile(add)
     x = floats(70)

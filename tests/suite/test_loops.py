@@ -226,3 +226,31 @@ def test_a_pipelined_loop_reads_what_its_last_step_wrote():
     a = np.ones((6, 16), np.float32)
     double_down(a)
     assert a.T.tolist() == [[1, 2, 4, 8, 16, 32]] * 16
+
+
+@pytest.mark.parametrize("is_indirect", [False, True])
+def test_a_pipelined_product_of_cleared_tiles_takes_just_the_steps_that_it_is_given(rng, is_indirect):
+    """The tiles are large enough for asynchronous copies and tensor cores."""
+
+    @tilery.jit
+    def product(A: T.Tensor((5, 64, 32), T.float16), Rows: T.Tensor(5, T.int32), count: T.int32):
+        C = T.empty((64, 64), T.float32)
+        with T.Kernel(1):
+            a, b = T.alloc_shared((64, 32), T.float16), T.alloc_shared((64, 32), T.float16)
+            acc = T.alloc_fragment((64, 64), T.float32)
+            for each in (a, b, acc):
+                T.clear(each)
+            for k in T.Pipelined(count, num_stages=3):
+                row = Rows[k] if is_indirect else k
+                T.copy(A[row, :, :], a)
+                T.copy(A[k, :, :], b)
+                T.gemm(a, b, acc, transpose_B=True)
+            T.copy(acc, C)
+        return C
+
+    for count in (0, 1, 2, 4):
+        a, rows = small(rng, (5, 64, 32), "float16"), np.arange(5, dtype=np.int32)
+        rows[:count] = rows[:count][:: -1 if is_indirect else 1].copy()
+        a[count:] = np.nan  # A step too many would show.
+        x = a.astype(np.float32)
+        assert_same(product(a, rows, count), np.einsum("sik,sjk->ij", x[rows[:count]], x[:count]))

@@ -41,3 +41,13 @@ def test_dense_index_notation_runs(target, rng):
     np.testing.assert_array_equal(tilery.einsum("ik,kj->ji", a, b), (a @ b).T, strict=True)
     y = tilery.evaluate("y(i) = relu(A(i,k) * B(k,j) * x(j)) + 1", A=a, B=b, x=x)
     np.testing.assert_array_equal(y, np.maximum(a @ b @ x, 0) + 1, strict=True)
+
+
+@pytest.mark.parametrize("limit", [512, 4096])
+def test_a_schedule_runs_inside_a_small_limit_on_shared_memory(target, limit, rng):
+    """Compiling refuses a kernel that passes the limit."""
+    if not tilery.Target(target).is_gpu:
+        pytest.skip("it has no such limit")
+    func, reference = nests.gemv(128, 256)
+    kernel = tilery.compile(func, [-1], target=f"{target} -max_shared_memory_per_block={limit}")
+    nests.check(kernel, func, reference, rng)

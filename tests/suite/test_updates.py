@@ -1,6 +1,7 @@
 """The other atomics, reducers, and the small operations that are written out as loops."""
 
 import numpy as np
+import pytest
 
 import tilery
 import tilery.language as T
@@ -145,3 +146,35 @@ def test_persistent_workers_visit_each_tile_once():
     assert order[0].tolist() == [[0, 1, 6, 7, 12], [2, 3, 8, 9, 13], [4, 5, 10, 11, 14]]
     assert order[1].ravel().tolist() == list(range(15))
     assert (visits == 1).all()
+
+
+@pytest.mark.parametrize("workers, group_size", [(1, 8), (4, 8), (7, 2), (40, 16)])
+def test_a_persistent_loop_covers_a_domain_that_its_groups_do_not_divide(workers, group_size):
+    @tilery.jit
+    def visit(Visits: T.Tensor((3, 11), T.int32)):
+        with T.Kernel(workers, threads=1) as b:
+            for m, n in T.Persistent([3, 11], workers, b, group_size):
+                Visits[m, n] += 1
+
+    visits = np.zeros((3, 11), np.int32)
+    visit(visits)
+    assert (visits == 1).all()
+
+
+@pytest.mark.parametrize("dtype", ["int32", "uint32", "float32"])
+def test_atomic_extremes_of_elements_and_of_tiles(rng, dtype):
+    @tilery.jit
+    def extremes(X: T.Tensor((5, 24), dtype), Out: T.Tensor((4, 24), dtype)):
+        with T.Kernel(5, threads=24) as b:
+            t = T.get_thread_binding()
+            T.atomic_max(Out[0, t], X[b, t])
+            T.atomic_min(Out[1, t], X[b, t], memory_order="acq_rel")
+            tile = T.alloc_shared(24, dtype)
+            T.copy(X[b, :], tile)
+            T.atomic_max(Out[2, :], tile)
+            T.atomic_min(Out[3, :], tile)
+
+    x = rng.integers(-99, 99, (5, 24)).astype(dtype)
+    out = np.tile(x[2], (4, 1))
+    extremes(x, out)
+    assert_same(out, np.stack([x.max(0), x.min(0)] * 2))

@@ -163,3 +163,23 @@ def test_reductions_across_threads(rng):
     ]
     assert_same(y, np.array([np.broadcast_to(total, shape) for total in totals]))
     assert_same(z, np.float32([[31, 36], [-9, 23], [31, 3263]]).repeat(32, axis=1))
+
+
+def test_each_thread_knows_its_lane_its_warp_and_its_group():
+    @tilery.jit
+    def locate():
+        Y = T.empty((6, 160), T.uint32)
+        with T.Kernel(1, threads=(16, 10)):
+            t = T.get_thread_binding(1) * 16 + T.get_thread_binding(0)
+            Y[0, t], Y[1, t] = T.get_lane_idx(), T.get_warp_idx()
+            Y[2, t], Y[3, t] = T.get_warp_idx_sync(), T.get_warp_group_idx()
+            T.sync_warp()
+            Y[4, t] = T.ballot_sync(t % 32 < t // 32)
+            row, column = T.index_to_coordinates(t, (20, 8))
+            Y[5, t] = row * 100 + column
+        return Y
+
+    t = np.arange(160, dtype=np.uint32)
+    assert_same(
+        locate(), np.stack([t % 32, t // 32, t // 32, t // 128, 2 ** (t // 32) - 1, t // 8 * 100 + t % 8])
+    )
