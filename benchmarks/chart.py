@@ -7,8 +7,8 @@ GROUP_COLORS = ("#3b82f6", "#12a182", "#d9822b")
 # A longer bar ends in an arrow, so that one outlier does not flatten the rest.
 LONGEST_BAR = 6
 # The chart's coordinates are points.
-WIDTH, ROW, BAR = 600, 15, 9
-PEER_LEFT, BARS_LEFT, BARS_RIGHT = 170, 310, 555
+WIDTH, ROW, BAR, BASELINE = 620, 15, 9, 3.5
+PEER_LEFT, BARS_LEFT, BARS_RIGHT = 165, 335, 575
 
 _STYLE = {
     "svg.fonttype": "none",
@@ -37,28 +37,28 @@ def draw(report, path):
 
 
 def _bars(goals, report):
-    judged = ((goal, judge(goal, report)) for goal in goals if goal.charted_against)
-    return [(goal, verdict) for goal, verdict in judged if verdict.value is not None]
+    verdicts = (judge(goal, report) for goal in goals if goal.is_charted)
+    return [verdict for verdict in verdicts if verdict.value is not None]
 
 
 def _fill(axes, groups, machine, height):
     def text(x, y, words, **style):
-        axes.text(x, y, words, va="center_baseline", **style)
+        axes.text(x, y + BASELINE, words, **style)
 
-    values = [verdict.value for bars in groups.values() for _, verdict in bars]
+    values = [verdict.value for bars in groups.values() for verdict in bars]
     scale = (BARS_RIGHT - BARS_LEFT) / min(max([2, *values]), LONGEST_BAR)
     y = 0.7 * ROW
-    text(1, y, "How many times faster than the peer", weight="bold", size=12)
+    text(1, y, "Tilery's speed, as a multiple of the peer's", weight="bold", size=12)
     text(WIDTH - 1, y, f"{machine['processor']}, {machine['threads']} threads", ha="right", size=9)
     for (title, bars), color in zip(groups.items(), GROUP_COLORS, strict=True):
         if not bars:
             continue
         y += 1.5 * ROW
         text(1, y, title, weight="bold", color=color)
-        for goal, verdict in bars:
+        for verdict in bars:
             y += ROW
-            text(1, y, goal.title)
-            text(PEER_LEFT, y, _peer(goal, verdict), size=9)
+            text(1, y, verdict.work)
+            text(PEER_LEFT, y, verdict.peer.removeprefix("the "), size=9)
             end = BARS_LEFT + scale * min(verdict.value, LONGEST_BAR)
             tip = end + BAR / 2 * (verdict.value > LONGEST_BAR)
             top, bottom = y - BAR / 2, y + BAR / 2
@@ -67,9 +67,3 @@ def _fill(axes, groups, machine, height):
     parity = BARS_LEFT + scale
     axes.plot([parity, parity], [2.4 * ROW, y + 0.7 * ROW], color=INK, lw=1, dashes=(3, 2))
     text(parity, height - 0.7 * ROW, "as fast as the peer", ha="center", size=9)
-
-
-def _peer(goal, verdict):
-    """One that took part alone is named alone."""
-    is_alone = " or " in goal.charted_against and " and " not in verdict.peer
-    return verdict.peer if is_alone else goal.charted_against

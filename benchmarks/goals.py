@@ -18,7 +18,7 @@ class Goal:
     peer: str = "*"
     combine: Callable = geometric_mean
     is_ceiling: bool = False
-    charted_against: str = ""  # the peer's name in the chart, which shows only the goals that have one
+    is_charted: bool = True
 
 
 @dataclass(frozen=True)
@@ -31,47 +31,52 @@ class Verdict:
     note: str = ""
 
 
-_BLAS, _SPARSE, _MODEL = "NumPy or PyTorch", "SciPy or PyTorch", "transformers, float32"
 _GPU_TILE = "tile 128x128x32"
 
 
 def _sparse_product(title, section, limit, limit_against_mkl):
     return (
-        Goal(title, section, limit, peer="*SciPy*", charted_against=_SPARSE),
-        Goal(title, section, limit_against_mkl, peer="MKL"),
+        Goal(title, section, limit, peer="*SciPy*"),
+        Goal(title, section, limit_against_mkl, peer="MKL", is_charted=False),
     )
+
+
+def _memory(variant):
+    title = f"memory while decoding, {variant}"
+    return Goal(title, "model.memory", 1.3, variant=variant, is_ceiling=True, is_charted=False)
 
 
 GOALS = {
     "Dense kernels": (
-        Goal("matmul, mean of all shapes", "ops.matmul", 1.0, charted_against=_BLAS),
-        Goal("matmul, slowest shape", "ops.matmul", 0.85, combine=min),
-        Goal("your matmul, GPU-style tile", "dense.matmul", 0.85, variant=_GPU_TILE, charted_against=_BLAS),
-        Goal("the same, slowest shape", "dense.matmul", 0.85, variant=_GPU_TILE, combine=min),
-        Goal("matmul of 4 rows", "ops.matmul", 2.0, "matmul 4x4096x4096", charted_against=_BLAS),
-        Goal("linear, bias and GELU", "ops.linear", 1.1, charted_against="PyTorch, eager or compiled"),
-        Goal("causal attention, 1024 tokens", "ops.attention", 1.4, "*x1024x*", charted_against="PyTorch"),
-        Goal("causal attention, 4096 tokens", "ops.attention", 1.15, "*x4096x*", charted_against="PyTorch"),
-        Goal("softmax", "ops.rows", 1.5, "softmax *", charted_against="PyTorch"),
-        Goal("RMS norm", "ops.rows", 2.0, "RMS norm *", charted_against="PyTorch"),
-        Goal("layer norm", "ops.rows", 1.0, "layer norm *", charted_against="PyTorch"),
-        Goal("int4 gemv", "ops.quantized", 4.0, variant="int4", charted_against="our float32 gemv"),
+        Goal("matmul, geometric mean", "ops.matmul", 1.0),
+        Goal("matmul, slowest shape", "ops.matmul", 0.85, combine=min, is_charted=False),
+        Goal("your matmul, GPU-style tile", "dense.matmul", 0.85, variant=_GPU_TILE),
+        Goal(
+            "the same, slowest shape", "dense.matmul", 0.85, variant=_GPU_TILE, combine=min, is_charted=False
+        ),
+        Goal("matmul of 4 rows", "ops.matmul", 2.0, "matmul 4x4096x4096"),
+        Goal("linear, bias and GELU", "ops.linear", 1.1),
+        Goal("causal attention, 1024 tokens", "ops.attention", 1.4, "*x1024x*"),
+        Goal("causal attention, 4096 tokens", "ops.attention", 1.15, "*x4096x*"),
+        Goal("softmax", "ops.rows", 1.5, "softmax *"),
+        Goal("RMS norm", "ops.rows", 2.0, "RMS norm *"),
+        Goal("layer norm", "ops.rows", 1.0, "layer norm *"),
+        Goal("int4 gemv", "ops.quantized", 4.0, variant="int4"),
     ),
     "Language model": (
-        Goal("decoding, float32", "model.decoding", 1.5, variant="float32", charted_against=_MODEL),
-        Goal("decoding, int4", "model.decoding", 4.0, variant="int4", charted_against=_MODEL),
-        Goal("prefill, 512 tokens", "model.prefill", 1.1, variant="float32", charted_against=_MODEL),
-        Goal("memory while decoding, float32", "model.memory", 1.3, variant="float32", is_ceiling=True),
-        Goal("memory while decoding, int4", "model.memory", 1.3, variant="int4", is_ceiling=True),
+        Goal("decoding, float32", "model.decoding", 1.5, variant="float32"),
+        Goal("decoding, int4", "model.decoding", 4.0, variant="int4"),
+        Goal("prefill, 512 tokens", "model.prefill", 1.1, variant="float32"),
+        *map(_memory, ("float32", "int4")),
     ),
     "Sparse kernels": (
         *_sparse_product("SpMV", "sparse.spmv", 1.0, 0.8),
         *_sparse_product("SpMM, 32 columns", "sparse.spmm32", 1.2, 0.95),
         *_sparse_product("SpMM, 128 columns", "sparse.spmm128", 1.2, 0.95),
-        Goal("SpGEMM", "sparse.spgemm", 1.5, charted_against="SciPy"),
-        Goal("addition", "sparse.add", 1.0, charted_against="SciPy"),
-        Goal("SDDMM", "sparse.sddmm", 1.3, charted_against="PyTorch"),
-        Goal("MTTKRP", "sparse.mttkrp", 1.0, charted_against="Numba"),
+        Goal("SpGEMM", "sparse.spgemm", 1.5),
+        Goal("addition", "sparse.add", 1.0),
+        Goal("SDDMM", "sparse.sddmm", 1.3),
+        Goal("MTTKRP", "sparse.mttkrp", 1.0),
     ),
 }
 

@@ -9,7 +9,7 @@ from benchmarks.results import SECONDS, SPEED
 def line(result):
     name = ", ".join(filter(None, (result.work, result.input or result.variant)))
     if result.unit == SPEED:
-        rest = f"of {result.fastest_peer:14}{_duration(result.seconds):>10}"
+        rest = f"of {result.fastest_peer:24}{_duration(result.seconds):>10}"
     else:
         rest = "" if result.unit == SECONDS else f"{result.unit}, {result.peer}".strip(", ")
     return (

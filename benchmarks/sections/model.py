@@ -20,6 +20,7 @@ VARIANTS = {
 # Of a score, as a share of the largest. Rounded weights make another model, which `perplexity` judges.
 TOLERANCES = {None: 1e-4, "int8": 0.05, "int4": 0.5, "int4, int8 activations": 0.5}
 PROMPTS = ["The history of the printing press begins", "def is_prime(n):"]
+PEER = "transformers in float32"
 NEW_TOKENS, PREFILL, CONTEXT = 32, 512, 64
 
 
@@ -52,15 +53,16 @@ class Models:
     @functools.cached_property
     def peer(self):
         import torch
-        from transformers import AutoModelForCausalLM
+        from transformers import AutoModelForCausalLM, logging
 
+        logging.disable_progress_bar()
         return AutoModelForCausalLM.from_pretrained(self.checkpoint.folder, dtype=torch.float32).eval()
 
     def run_peer(self, tokens, cache=None):
         import torch
 
         with torch.inference_mode():
-            return self.peer(torch.tensor([tokens]), past_key_values=cache, logits_to_keep=1)
+            return self.peer(torch.tensor([tokens]), cache=cache, logits_to_keep=1)
 
 
 _models = functools.cache(Models)
@@ -79,11 +81,11 @@ def tokens(bench):
         expected, output = [], models.run_peer(prompt)
         for _ in range(NEW_TOKENS):
             expected.append(int(output.logits[0, -1].argmax()))
-            output = models.run_peer(expected[-1:], output.past_key_values)
+            output = models.run_peer(expected[-1:], output.cache)
         if list(models.ours("float32").generate(prompt, NEW_TOKENS)) != expected:
             raise WrongResult(f"the greedy tokens after {text!r} are not those of transformers")
         bench.record(f"{models.name}, after `{text}`", NEW_TOKENS, "greedy tokens that equal the peer's",
-                     variant="float32", peer="transformers")  # fmt: skip
+                     variant="float32", peer=PEER)  # fmt: skip
 
 
 def decoding(bench):
@@ -105,11 +107,11 @@ def decoding(bench):
         past.crop(-1)
         return output.logits[0, -1]
 
-    past = models.run_peer(context).past_key_values
+    past = models.run_peer(context).cache
     bench.race(
         f"{models.name}, a token after {CONTEXT}",
         {variant: our_step(variant) for variant in VARIANTS},
-        {"transformers": peer_step},
+        {PEER: peer_step},
         tolerance=TOLERANCES,
         bytes={variant: models.ours(variant).nbytes for variant in VARIANTS},
         effort=3,
@@ -124,7 +126,7 @@ def prefill(bench):
     bench.race(
         f"{models.name}, prefill of {len(text)} tokens",
         {"float32": functools.partial(models.logits, "float32", text)},
-        {"transformers": lambda: models.run_peer(text).logits[0, -1]},
+        {PEER: lambda: models.run_peer(text).logits[0, -1]},
         flops=2 * per_token * len(text),
         effort=4,
     )

@@ -63,7 +63,7 @@ def test_every_goal_has_a_section_that_runs_by_default():
 def test_the_mean_the_slowest_and_one_shape_are_judged_apart():
     verdicts = verdicts_of(ops_matmul=matmuls(0.72, 2.0))
     judged = [
-        verdicts[work] for work in ("matmul, mean of all shapes", "matmul, slowest shape", "matmul of 4 rows")
+        verdicts[work] for work in ("matmul, geometric mean", "matmul, slowest shape", "matmul of 4 rows")
     ]
     assert [each.value for each in judged] == pytest.approx([1.2, 0.72, 2])
     assert [each.is_met for each in judged] == [True, False, True]
