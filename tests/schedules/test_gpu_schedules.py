@@ -11,8 +11,8 @@ from tilery.abi import CompileOptions
 from tilery.backends.gpu.shared_memory import shared_bytes
 from tilery.compiler.driver import lower
 from tilery.ir import Allocate, Launch, Scope
+from tilery.ir.storage import static_bytes
 from tilery.ir.traversal import walk
-from tilery.ir.verifier import static_bytes
 from tilery.schedules import explain
 from tilery.targets import limits
 

@@ -8,6 +8,7 @@ from tilery.ir import nodes
 from tilery.ir.effects import memory_read, memory_written
 from tilery.ir.intrinsics import has_effect
 from tilery.ir.nodes import Atomic, Body, Call, Const, Node, Scope, Var, While
+from tilery.ir.storage import is_per_thread
 from tilery.ir.traversal import Tree, children, free_vars, walk
 
 
@@ -68,7 +69,7 @@ def only_waits(loop: While) -> bool:
                         return False
                 case Atomic() if is_poll(node) and not is_carried(node.indices):
                     pass
-                case nodes.BufferStore(buffer) if buffer.scope in (Scope.LOCAL, Scope.VAR):
+                case nodes.BufferStore(buffer) if is_per_thread(buffer):
                     if is_steered or is_carried((*node.indices, node.value)):
                         return False
                 case nodes.Break() | nodes.Allocate() | nodes.Evaluate(Call("sync_threads" | "sync_warp")):

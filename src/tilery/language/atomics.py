@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from tilery import ir
 from tilery.ir import Scope
+from tilery.ir.atomics import MEMORY_ORDERS
 from tilery.language.buffers import Array, Point, Slice, suggested_name
 from tilery.language.diagnostics import builtin, describe, here, mistake
 from tilery.language.elementwise import consecutive
@@ -12,13 +13,11 @@ from tilery.language.scalars import Scalar, Symbol, converted, static_flag
 from tilery.language.tile_ops import is_within_one_iteration
 from tilery.language.tracer import Kind, Tracer, current
 
-_ORDERS = ("relaxed", "consume", "acquire", "release", "acq_rel", "seq_cst")
-
 
 def _order(what: str, given: object, allowed: tuple[str, ...]) -> str:
     order = "relaxed" if given is None else given
     if not isinstance(order, str) or order not in allowed:
-        suffix = f" for {what}" * (isinstance(order, str) and order in _ORDERS)
+        suffix = f" for {what}" * (isinstance(order, str) and order in MEMORY_ORDERS)
         raise mistake(f"{order!r} is not a memory order{suffix}", f"use one of {', '.join(allowed)}")
     return order
 
@@ -45,7 +44,7 @@ def _atomic(op: str, dst: object, value: object, memory_order: object, return_pr
     what = f"T.atomic_{op}"
     tracer = current(what)
     tracer.check_unconditional(what)
-    order = _order(what, memory_order, _ORDERS)
+    order = _order(what, memory_order, MEMORY_ORDERS)
     target = region_of(dst, f"the destination of {what}")
     if target.buffer.dtype.kind == "bool" and op == "add":
         raise mistake(f"{what} cannot add to bool", f"make {target.buffer.name} int32")
@@ -129,7 +128,7 @@ def atomic_or(
     dst: object, value: object, memory_order: object = None, return_prev: object = False
 ) -> Scalar | None:
     tracer, point = _element("T.atomic_or", dst)
-    dtype, order = point.buffer.dtype, _order("T.atomic_or", memory_order, _ORDERS)
+    dtype, order = point.buffer.dtype, _order("T.atomic_or", memory_order, MEMORY_ORDERS)
     if dtype.is_float:
         raise mistake(
             f"T.atomic_or takes integers, not {dtype}", f"make {point.buffer.name} an integer tensor"

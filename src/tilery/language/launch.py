@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from tilery import dtypes, ir
-from tilery.ir.clusters import check_cluster
+from tilery.ir.verifier.clusters import check_cluster
 from tilery.language import loops, promotion
 from tilery.language.diagnostics import Traced, builtin, describe, here, mistake
 from tilery.language.rewriter import Pattern

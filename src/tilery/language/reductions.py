@@ -6,11 +6,12 @@ from collections.abc import Callable
 
 from tilery import ir
 from tilery.ir import Region
+from tilery.ir.storage import is_per_thread
 from tilery.language.diagnostics import builtin, here, mistake
 from tilery.language.regions import shape_text
 from tilery.language.scalars import static_flag, static_int
 from tilery.language.tile_ops import check_shareable, on_chip
-from tilery.language.tracer import Tracer, current, is_per_thread
+from tilery.language.tracer import Tracer, current
 
 # The operator of each kind of reduction, and whether it takes absolute values.
 _REDUCTIONS = {

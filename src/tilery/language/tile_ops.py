@@ -7,13 +7,14 @@ from typing import Any
 
 from tilery import ir
 from tilery.ir import Region, Scope, build
+from tilery.ir.storage import is_per_thread
 from tilery.language import loops, promotion
 from tilery.language.buffers import Array, Slice
 from tilery.language.diagnostics import builtin, describe, here, mistake, unsupported
 from tilery.language.functions import if_then_else
 from tilery.language.regions import elements, paired, point_of, region_of, shape_text
 from tilery.language.scalars import Scalar, as_int, converted, integer, operand, static_flag, static_int
-from tilery.language.tracer import Kind, Tracer, current, is_per_thread
+from tilery.language.tracer import Kind, Tracer, current
 
 
 class GemmWarpPolicy(IntEnum):

@@ -19,6 +19,7 @@ from tilery.ir import Body, Buffer, Expr, Scope, Stmt, Var
 from tilery.ir.effects import own_accesses
 from tilery.ir.externs import EXTERN
 from tilery.ir.intrinsics import INDEX_ARITHMETIC
+from tilery.ir.storage import is_per_thread
 from tilery.ir.traversal import children, defined_vars, walk
 from tilery.language.containers import Containers
 from tilery.language.diagnostics import here, mistake
@@ -345,10 +346,6 @@ def _may_wait(statement: Stmt) -> bool:
         case ir.Bind(_, ir.Call(op)):
             return op.startswith(EXTERN)
     return isinstance(statement, ir.Atomic) and statement.order != "relaxed"
-
-
-def is_per_thread(buffer: Buffer) -> bool:
-    return buffer.scope in (Scope.LOCAL, Scope.VAR)
 
 
 def _memory(buffer: Buffer) -> Var | None:

@@ -7,7 +7,7 @@ from contextlib import nullcontext
 
 from tilery import dtypes, ir
 from tilery.ir import CopyMode, Scope, build
-from tilery.ir.clusters import check_transfer
+from tilery.ir.verifier.clusters import check_transfer
 from tilery.ir.warps import WARP_SIZE
 from tilery.language import promotion
 from tilery.language.barriers import barrier_address

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from tilery.errors import CompileError
-from tilery.ir import Body, BufferLoad, BufferStore, Call, Continue, For, Parallel, PrimFunc, Scope, build
+from tilery.ir import Body, BufferLoad, BufferStore, Call, Continue, For, Parallel, PrimFunc, build
 from tilery.ir.effects import memory_read
+from tilery.ir.storage import is_per_thread
 from tilery.ir.traversal import defined_vars, free_vars, walk
 
 _ACCUMULATING = ("add", "sub", "mul", "min", "max")
@@ -25,7 +26,7 @@ def _check(loop: Parallel) -> None:
     for store in _certain_stores(loop.body):
         cell, used = BufferLoad(store.buffer, store.indices), free_vars(store.indices)
         if (
-            store.buffer.scope in (Scope.LOCAL, Scope.VAR)
+            is_per_thread(store.buffer)
             or not (
                 isinstance(store.value, Call) and store.value.op in _ACCUMULATING and cell in store.value.args
             )

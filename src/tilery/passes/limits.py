@@ -7,9 +7,9 @@ from dataclasses import replace
 
 from tilery.errors import CompileError
 from tilery.ir import Allocate, Buffer, For, Launch, LoopKind, Node, PrimFunc, Scope, Stmt, build
+from tilery.ir.storage import is_per_thread
 from tilery.ir.traversal import children, map_children, walk
 from tilery.passes.remarks import remark
-from tilery.passes.variance import is_per_thread
 
 MAX_THREADS = 1 << 16
 MAX_TILE_BYTES = 1 << 32  # of one block

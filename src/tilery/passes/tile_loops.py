@@ -33,8 +33,9 @@ from tilery.ir import (
 )
 from tilery.ir.effects import memory_read, own_accesses
 from tilery.ir.intrinsics import identity
+from tilery.ir.storage import is_per_thread
 from tilery.ir.traversal import map_children, rewrite
-from tilery.passes.variance import Variance, is_per_thread
+from tilery.passes.variance import Variance
 
 ElementOp = Copy | Fill | Reduce | Scan
 _Op = TypeVar("_Op", bound=Stmt)

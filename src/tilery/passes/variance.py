@@ -16,7 +16,6 @@ from tilery.ir import (
     If,
     Launch,
     Parallel,
-    Scope,
     Section,
     Stmt,
     Var,
@@ -24,11 +23,8 @@ from tilery.ir import (
 )
 from tilery.ir.effects import accesses, own_accesses
 from tilery.ir.intrinsics import has_effect
+from tilery.ir.storage import is_per_thread
 from tilery.ir.traversal import Tree, children, walk
-
-
-def is_per_thread(buffer: Buffer) -> bool:
-    return buffer.scope in (Scope.LOCAL, Scope.VAR)
 
 
 class Variance:

@@ -10,8 +10,8 @@ import tilery.language as T
 from support.gpu_lowering import MODEL, calls
 from support.lowered_tiles import MODELS, interpreted, per_thread
 from tilery.ir import Allocate, If, Scope
+from tilery.ir.storage import static_bytes
 from tilery.ir.traversal import walk
-from tilery.ir.verifier import static_bytes
 from tilery.passes.remarks import collect_remarks
 
 

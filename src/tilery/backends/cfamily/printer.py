@@ -38,6 +38,7 @@ from tilery.ir import (
     While,
     build,
 )
+from tilery.ir.storage import element_offset
 
 # Binding strengths, as in C.
 CHOICE, OR, AND, BIT_OR, BIT_XOR, BIT_AND, EQUALITY, ORDER, SHIFT, SUM, PRODUCT, PREFIX, ATOM = range(13)
@@ -287,14 +288,7 @@ class CPrinter:
 
 
 def flat_offset(buffer: Buffer, indices: tuple[Expr, ...]) -> Expr:
-    """How many elements past the buffer's start an element lies."""
-    offset: Expr = build.index(0)
-    for axis, index in enumerate(indices):
-        if buffer.strides is None:
-            offset = build.call("add", build.call("mul", offset, buffer.shape[axis]), index)
-        else:
-            offset = build.call("add", offset, build.call("mul", index, buffer.strides[axis]))
-    return simplify(offset)
+    return simplify(element_offset(buffer, indices))
 
 
 def bits_of(node: Const) -> int:

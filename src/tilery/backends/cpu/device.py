@@ -38,6 +38,7 @@ from tilery.ir import (
 )
 from tilery.ir.effects import memory_written, prints
 from tilery.ir.intrinsics import INTRINSICS
+from tilery.ir.storage import is_per_thread
 from tilery.ir.traversal import free_vars, walk
 from tilery.targets.cpu import CpuModel
 
@@ -112,8 +113,10 @@ def _size_bytes(buffer: Buffer) -> Expr:
 
 
 def _is_on_stack(buffer: Buffer) -> bool:
-    is_per_thread = buffer.scope in (Scope.VAR, Scope.LOCAL)
-    return is_per_thread and build.call("le", _size_bytes(buffer), _LARGEST_STACK_ARRAY_BYTES) == build.TRUE
+    return (
+        is_per_thread(buffer)
+        and build.call("le", _size_bytes(buffer), _LARGEST_STACK_ARRAY_BYTES) == build.TRUE
+    )
 
 
 def _place_tiles(func: PrimFunc) -> tuple[dict[Var, Expr], Expr]:

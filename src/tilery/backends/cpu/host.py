@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from functools import reduce
 
 from tilery.abi import KernelDefinition
 from tilery.abi.dlpack import type_code
@@ -18,6 +17,7 @@ from tilery.backends.cpu.runtime.library import source
 from tilery.backends.cpu.runtime.shim import ENTRY_SYMBOL
 from tilery.backends.plan_text import tensor_text
 from tilery.ir import Allocate, Assert, Buffer, Expr, Stmt, Var, build
+from tilery.ir.storage import element_strides
 from tilery.targets import CpuModel
 
 _PREFIX = "tl_host_"
@@ -38,15 +38,6 @@ def emit_host(
 
 def _dtype(buffer: Buffer) -> str:
     return f"{{{type_code(buffer.dtype)}, {buffer.dtype.bits}, 1}}"
-
-
-def _strides(buffer: Buffer) -> tuple[Expr, ...]:
-    if buffer.strides is not None:
-        return buffer.strides
-    later = (buffer.shape[axis + 1 :] for axis in range(len(buffer.shape)))
-    return tuple(
-        reduce(lambda a, b: build.call("mul", a, b), sizes) if sizes else build.index(1) for sizes in later
-    )
 
 
 class _HostPrinter(CpuPrinter):
@@ -108,7 +99,7 @@ class _HostPrinter(CpuPrinter):
             values.append(self.name(buffer.data))
             if binding.has_extended_meta:
                 values.append(
-                    self._braced((build.index(len(buffer.shape)), *buffer.shape, *_strides(buffer)))
+                    self._braced((build.index(len(buffer.shape)), *buffer.shape, *element_strides(buffer)))
                 )
         for group in definition.scalars:
             values.append(self._braced([var for var in scalars if var.dtype == group.dtype]))

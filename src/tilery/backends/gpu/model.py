@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+# Of shared memory, on NVIDIA's, AMD's and Apple's GPUs, which serve as many lanes at once.
+BANKS, BANK_BYTES = 32, 4
+
 
 @dataclass(frozen=True, slots=True)
 class GpuModel:

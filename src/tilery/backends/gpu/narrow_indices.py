@@ -35,6 +35,7 @@ from tilery.ir import (
     build,
 )
 from tilery.ir.intrinsics import has_effect
+from tilery.ir.storage import element_offset
 from tilery.ir.traversal import free_vars, map_children, walk
 from tilery.passes.scoped import ScopedRewriter, analyzer_for
 
@@ -162,18 +163,12 @@ class _Narrower(ScopedRewriter):
         buffer: Buffer = access.buffer
         if not indices:
             return access
-        offset: Expr = build.index(0)
-        for axis, index in enumerate(indices):
-            if self._assumes_fit:
+        if self._assumes_fit:
+            for index in indices:
                 self._narrow(index, known)  # Refuses what is known not to fit.
-            index = build.cast(index, int64)
-            if buffer.strides is None:
-                offset = build.call("add", build.call("mul", offset, buffer.shape[axis]), index)
-            else:
-                offset = build.call("add", offset, build.call("mul", index, buffer.strides[axis]))
         if len(indices) > 1 or buffer.strides:
             access = replace(access, buffer=self._flat(buffer))
-        offset = known.simplify(offset)
+        offset = known.simplify(element_offset(buffer, indices))
         if self._assumes_fit:
             return replace(access, indices=(self._low_bits(offset, known),))
         return replace(access, indices=(self._narrow(offset, known) or self._wide(offset, known),))

@@ -32,8 +32,8 @@ from tilery.ir import (
     While,
     build,
 )
+from tilery.ir.storage import static_bytes
 from tilery.ir.traversal import rewrite, substitute, walk
-from tilery.ir.verifier import static_bytes
 from tilery.passes.simplify import escaping_jumps
 
 _LEAST_ALIGNMENT = 16

@@ -29,8 +29,8 @@ from tilery.ir import (
     build,
 )
 from tilery.ir.effects import accesses, memory_read
+from tilery.ir.storage import static_bytes
 from tilery.ir.traversal import Tree, children, rewrite, substitute, walk
-from tilery.ir.verifier import static_bytes
 from tilery.passes.simplify import escaping_jumps
 
 

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from tilery.arith import Analyzer
 from tilery.backends.gpu.groups import computed, launch_of, thread_indices
+from tilery.backends.gpu.model import BANK_BYTES, BANKS
 from tilery.backends.gpu.swizzle import CHUNK_BYTES, LINE_BYTES, Swizzle
 from tilery.ir import (
     AddressOf,
@@ -35,13 +36,12 @@ from tilery.ir import (
     build,
     evaluate,
 )
+from tilery.ir.storage import element_offset
 from tilery.ir.traversal import children, free_vars, rewrite
 from tilery.passes.scoped import ScopedRewriter
 
 Element = BufferLoad | BufferStore | Atomic | AddressOf
 
-# As on NVIDIA's, AMD's and Apple's GPUs, which serve as many lanes at once.
-_BANKS, _BANK_BYTES = 32, 4
 _ASSUMED_TRIPS = 8
 _ON_ARRAYS = {
     "add": np.add,
@@ -81,13 +81,6 @@ def _size(tile: Buffer) -> int:
     return math.prod(build.static_ints(tile.shape))
 
 
-def _offset(node: Element) -> Expr:
-    offset: Expr = build.index(0)
-    for index, extent in zip(node.indices, build.static_ints(node.buffer.shape), strict=True):
-        offset = build.call("add", build.call("mul", offset, extent), build.cast(index, offset.dtype))
-    return offset
-
-
 def _unchecked(index: Expr) -> Expr:
     return rewrite(
         index, lambda node: node.args[0] if isinstance(node, Call) and node.op == "check_index" else node
@@ -102,7 +95,7 @@ class _Survey:
         self.escaping: set[Var] = set()
         # Whatever else an index depends on is taken to be 0.
         self._values: dict[Var, evaluate.Array] = {
-            var: np.resize(lanes, _BANKS) for var, lanes in thread_indices(launch).items()
+            var: np.resize(lanes, BANKS) for var, lanes in thread_indices(launch).items()
         }
         for node in launch.body:
             self._visit(node, 1)
@@ -131,8 +124,8 @@ class _Survey:
                 self.escaping.add(buffer.data)
             case BufferLoad() | BufferStore() | Atomic() | AddressOf() if node.buffer.data in self.tiles:
                 size = node.buffer.dtype.bytes
-                found = self._sample(_offset(node))
-                offsets = None if found is None else np.broadcast_to(found * size, _BANKS)
+                found = self._sample(element_offset(node.buffer, node.indices))
+                offsets = None if found is None else np.broadcast_to(found * size, BANKS)
                 width = width_bytes if isinstance(node, AddressOf) else size
                 self.uses[node.buffer.data].append(_Use(width, weight, offsets))
         for child in children(node):
@@ -171,7 +164,7 @@ def _conflicts(use: _Use, swizzle: Swizzle | None) -> int:
     offsets = (
         swizzle.place(use.offsets, 1, lambda op, *args: _ON_ARRAYS[op](*args)) if swizzle else use.offsets
     )
-    width = max(use.width_bytes, _BANK_BYTES)
+    width = max(use.width_bytes, BANK_BYTES)
     banks = LINE_BYTES // width
     passes = (offsets // width).reshape(-1, banks)
     return sum(int(np.bincount(np.unique(lanes) % banks).max()) - 1 for lanes in passes)
@@ -198,6 +191,6 @@ class _Permuter(ScopedRewriter):
         if isinstance(node, Allocate):
             alignment = max(node.align_bytes, swizzle.repeat_bytes if swizzle.panel_rows else LINE_BYTES)
             return replace(node, buffer=self._flat(node.buffer), align_bytes=alignment)
-        offset = known.simplify(_offset(node))
+        offset = known.simplify(element_offset(node.buffer, node.indices))
         place = known.simplify(swizzle.place(offset, node.buffer.dtype.bytes))
         return replace(node, buffer=self._flat(node.buffer), indices=(place,))

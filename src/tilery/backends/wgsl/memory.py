@@ -38,8 +38,8 @@ from tilery.ir import (
 )
 from tilery.ir.atomics import updated
 from tilery.ir.effects import accesses
+from tilery.ir.storage import is_per_thread, static_bytes
 from tilery.ir.traversal import rewrite, walk
-from tilery.ir.verifier import static_bytes
 from tilery.passes.remarks import remark
 
 _WORD_BYTES = 4
@@ -133,7 +133,7 @@ class _Packer:
             used = kinds[owner.data] | {owner.dtype}
             if owner.scope is Scope.VAR and len(used) == 1:
                 continue
-            is_private = owner.scope in (Scope.LOCAL, Scope.VAR)
+            is_private = is_per_thread(owner)
             if len(used) > 1 or owner.data in float_atomics or not (is_private or owner.dtype.bits == 32):
                 self._packed.add(owner.data)
             self._views[owner.data] = self._view_of(owner)

@@ -23,8 +23,8 @@ from tilery.ir.nodes import (
 from tilery.ir.printer.expressions import ExpressionPrinter
 from tilery.ir.printer.tiles import ATOMICS, tile_operation
 from tilery.ir.printer.writer import call_text, dtype_text, quoted, tuple_text, type_text
+from tilery.ir.storage import static_bytes
 from tilery.ir.traversal import children, free_vars, walk
-from tilery.ir.verifier import static_bytes
 
 _ALLOCATORS = {
     Scope.GLOBAL: "T.alloc_global",

@@ -22,8 +22,8 @@ from tilery.ir.nodes import (
 )
 from tilery.ir.printer.expressions import ExpressionPrinter
 from tilery.ir.printer.writer import call_text, quoted
+from tilery.ir.storage import is_per_thread
 
-PER_THREAD = (Scope.LOCAL, Scope.VAR)
 # The operators of `T.atomic_*`.
 ATOMICS = ("add", "max", "min")
 
@@ -158,7 +158,7 @@ def _is_ordinary_fold(node: Reduce | Scan, axes: Sequence[int]) -> bool:
     src, dst = node.src.buffer, node.dst.buffer
     return (
         Scope.GLOBAL not in (src.scope, dst.scope)
-        and (src.scope in PER_THREAD) == (dst.scope in PER_THREAD)
+        and is_per_thread(src) == is_per_thread(dst)
         and not (node.op.startswith("bit_") and src.dtype.is_float)
         and _pairs_exactly(node.src, axes, node.dst)
     )

@@ -15,9 +15,11 @@ from typing import Any, NamedTuple
 from tilery import dtypes, ir
 from tilery.errors import CompileError, Span
 from tilery.ir import Expr, PointerType, Scope, Var, build
-from tilery.ir.clusters import block_rank, check_cluster
+from tilery.ir.clusters import block_rank
 from tilery.ir.effects import accesses
+from tilery.ir.storage import is_per_thread
 from tilery.ir.traversal import children, defined_vars, rewrite, substitute, walk
+from tilery.ir.verifier.clusters import check_cluster
 from tilery.ir.warps import WARP_SIZE
 from tilery.language import loops, promotion
 from tilery.language.buffers import suggested_name
@@ -25,7 +27,7 @@ from tilery.language.diagnostics import builtin, here, mistake
 from tilery.language.launch import MIXED_DIALECTS, dimensions
 from tilery.language.roles import GROUP_SIZE, WARPS_PER_GROUP, linear_thread
 from tilery.language.scalars import Alias, Scalar, plain
-from tilery.language.tracer import Kind, Tracer, current, is_per_thread
+from tilery.language.tracer import Kind, Tracer, current
 
 _ONE = promotion.typed(1)
 # For each id within a block: the threads in one of it, and how many of it there must be.

@@ -45,7 +45,7 @@ from tilery.ir import (
 from tilery.ir.build import call, cast
 from tilery.ir.effects import memory_read, own_accesses
 from tilery.ir.intrinsics import INTRINSICS, Result
-from tilery.ir.storage import as_stored
+from tilery.ir.storage import as_stored, is_per_thread
 from tilery.ir.traversal import free_vars, map_children, rewrite, substitute, walk
 from tilery.passes.nibbles.pairs import half_of, pair_stores
 from tilery.passes.nibbles.values import computed_in, decode, encode, is_nibble, narrow, unpacked
@@ -53,7 +53,6 @@ from tilery.passes.remarks import remark
 from tilery.passes.rewriting import StorageRewriter
 from tilery.passes.simplify import is_index_arithmetic
 from tilery.passes.tile_loops import serial_nest, staging_region
-from tilery.passes.variance import is_per_thread
 
 _CLEARED_BY_A_BLOCK = 4096
 

@@ -35,6 +35,7 @@ from tilery.ir import (
     build,
 )
 from tilery.ir.build import call
+from tilery.ir.storage import in_shared_memory
 from tilery.ir.traversal import Tree, defined_vars, free_vars, map_children, substitute, walk
 from tilery.passes.tile_loops import serial_nest
 
@@ -104,7 +105,7 @@ class Resumable:
         """Statements that do not wait. What they define for later ones is added to `saved`."""
         wanted = wanted | {var for node in piece if isinstance(node, DeclBuffer) for var in free_vars(node)}
         lasting = {
-            node.buffer.data: _in_scratch(node.buffer.data)
+            node.buffer.data: in_shared_memory(node.buffer.data)
             for node in piece
             if isinstance(node, Allocate) and node.buffer.data in wanted
         }
@@ -170,11 +171,6 @@ class Resumable:
         # A loop that does more than wait is no deadlock, but it lets other blocks run all the same.
         is_busy = (self._table.store(0, state.MOVED, 1),) * bool(build.as_int(operand))
         return (If(self._is_running, stop, (*go_on, *is_busy), span=node.span),)
-
-
-def _in_scratch(data: Var) -> Var:
-    assert isinstance(data.type, PointerType)
-    return Var(data.name, PointerType(data.type.element, Scope.SHARED), span=data.span)
 
 
 def _with_stable_headers(body: Body) -> Iterator[Stmt]:

@@ -44,10 +44,11 @@ from tilery.ir import (
 from tilery.ir.clusters import linear_thread
 from tilery.ir.effects import accesses, memory_written
 from tilery.ir.evaluate import Array
+from tilery.ir.storage import is_per_thread
 from tilery.ir.traversal import Tree, defined_vars, free_vars, map_children, walk
 from tilery.ir.warps import WARP_SIZE
 from tilery.passes.simplify import escaping_jumps
-from tilery.passes.variance import Variance, is_per_thread
+from tilery.passes.variance import Variance
 
 
 def _holds(condition: Expr, launch: Launch) -> Array | None:

@@ -39,6 +39,7 @@ from tilery.ir import (
     build,
 )
 from tilery.ir.effects import accesses, commute, memory_read, own_accesses
+from tilery.ir.storage import is_per_thread
 from tilery.ir.traversal import fresh_copy, map_children, rewrite, walk
 from tilery.passes.jumps import jumps_to_flags
 from tilery.passes.remarks import remark
@@ -46,7 +47,7 @@ from tilery.passes.scoped import analyzer_for, inside, throughout
 from tilery.passes.simplify import escaping_jumps, simplify_body
 from tilery.passes.strides import cheapest_last, stride
 from tilery.passes.tile_loops import ElementOp, as_loops, serial_nest
-from tilery.passes.variance import Variance, is_per_thread
+from tilery.passes.variance import Variance
 
 _ZERO = build.index(0)
 # Each statement that joins a thread loop is checked against all of it, so its length is bounded.

@@ -29,9 +29,9 @@ from tilery.ir import (
     build,
 )
 from tilery.ir.effects import memory_read
+from tilery.ir.storage import is_per_thread
 from tilery.ir.traversal import defined_vars, free_vars, map_children, rewrite, substitute, walk
 from tilery.passes.simplify import escaping_jumps
-from tilery.passes.variance import is_per_thread
 
 
 def privatize(body: Body) -> Body:

@@ -7,11 +7,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from tilery.backends.gpu.model import BANK_BYTES, BANKS
 from tilery.backends.gpu.tiles.unit import Site
 from tilery.dtypes import DType
 from tilery.layout.threads import ThreadLayout
-
-_BANKS, _BANK_BYTES = 32, 4
 
 
 def padded_shape(
@@ -27,7 +26,7 @@ def padded_shape(
     runs = {layout: math.gcd(_run(layout), most) for layout in layouts if layout}
     unit = max(runs.values())
     shortest = -(-shape[-1] // unit) * unit
-    pitches = range(shortest, shortest + _BANKS * _BANK_BYTES // dtype.bytes // 2 + 1, unit)
+    pitches = range(shortest, shortest + BANKS * BANK_BYTES // dtype.bytes // 2 + 1, unit)
 
     for pitch in pitches:
         if all(_turns(layout, run, (*shape[:-1], pitch), dtype, site) == 1 for layout, run in runs.items()):
@@ -42,11 +41,9 @@ def _run(layout: ThreadLayout) -> int:
 
 def _turns(layout: ThreadLayout, run: int, shape: tuple[int, ...], dtype: DType, site: Site) -> int:
     # Wide accesses are served for as many threads at a time as fill the banks.
-    words_each = max(run * dtype.bytes // _BANK_BYTES, 1)
+    words_each = max(run * dtype.bytes // BANK_BYTES, 1)
     offsets = np.zeros((), np.int64)
-    for index, extent in zip(
-        layout.table(site.group.count)[:, : _BANKS // words_each, 0], shape, strict=True
-    ):
+    for index, extent in zip(layout.table(site.group.count)[:, : BANKS // words_each, 0], shape, strict=True):
         offsets = offsets * extent + index
-    words = np.unique(offsets[:, None] * dtype.bytes // _BANK_BYTES + np.arange(words_each))
-    return int(np.bincount(words % _BANKS).max())
+    words = np.unique(offsets[:, None] * dtype.bytes // BANK_BYTES + np.arange(words_each))
+    return int(np.bincount(words % BANKS).max())

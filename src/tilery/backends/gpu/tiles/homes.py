@@ -37,11 +37,10 @@ from tilery.ir import (
 )
 from tilery.ir.effects import Access, accesses, memory_read
 from tilery.ir.nodes import CopyMode
+from tilery.ir.storage import is_per_thread, static_bytes
 from tilery.ir.traversal import children, free_vars, walk
-from tilery.ir.verifier import static_bytes
 from tilery.layout.threads import ThreadLayout
 from tilery.passes.remarks import remark
-from tilery.passes.variance import is_per_thread
 
 # A smaller fragment costs next to nothing in shared memory.
 _REMARKABLE_BYTES = 256

@@ -26,8 +26,8 @@ from tilery.ir import (
     build,
 )
 from tilery.ir.effects import memory_written
+from tilery.ir.storage import static_bytes
 from tilery.ir.traversal import free_vars, map_children, substitute, walk
-from tilery.ir.verifier import static_bytes
 from tilery.passes.remarks import remark
 from tilery.passes.scoped import analyzer_for
 from tilery.passes.simplify import escaping_jumps

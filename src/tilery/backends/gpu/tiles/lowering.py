@@ -28,15 +28,14 @@ from tilery.ir import (
     Buffer,
     BufferStore,
     Node,
-    PointerType,
     PrimFunc,
     Region,
     Scope,
     Stmt,
-    Var,
     build,
 )
 from tilery.ir.effects import memory_written
+from tilery.ir.storage import in_shared_memory
 from tilery.ir.traversal import map_children, substitute
 from tilery.passes.scoped import analyzer_for
 from tilery.passes.simplify import remove_unused
@@ -54,7 +53,7 @@ def lower_tiles(func: PrimFunc, model: GpuModel, matrix_unit: MatrixUnit | None 
     launch = launch_of(func)
     places = Places(launch, analyzer_for(func), model)
     homes = find_homes(launch.body, places, matrix_unit is not None)
-    body = substitute(launch.body, {data: _in_shared_memory(data) for data in homes.shared})
+    body = substitute(launch.body, {data: in_shared_memory(data) for data in homes.shared})
 
     arrays = [param.data for param in func.params if isinstance(param, Buffer)]
     aligned = {data for position, data in enumerate(arrays) if position not in model.unaligned}
@@ -81,11 +80,6 @@ def collect_placements() -> Iterator[list[Placement]]:
         yield found
     finally:
         _placements.reset(token)
-
-
-def _in_shared_memory(data: Var) -> Var:
-    assert isinstance(data.type, PointerType)
-    return Var(data.name, PointerType(data.type.element, Scope.SHARED), span=data.span)
 
 
 class _Writer:

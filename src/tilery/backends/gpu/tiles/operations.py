@@ -46,6 +46,7 @@ from tilery.ir import (
 )
 from tilery.ir.effects import accesses, own_accesses
 from tilery.ir.intrinsics import identity
+from tilery.ir.storage import is_per_thread
 from tilery.ir.traversal import children, rewrite
 from tilery.layout.threads import ThreadLayout
 from tilery.passes.tile_loops import (
@@ -56,7 +57,6 @@ from tilery.passes.tile_loops import (
     fold_input,
     name_of,
 )
-from tilery.passes.variance import is_per_thread
 
 _ALONE = Team(build.index(0), build.index(1))
 _MOST_PIECES = 16

@@ -25,6 +25,7 @@ from tilery.ir import (
     build,
 )
 from tilery.ir.effects import Access, accesses, memory_read
+from tilery.ir.storage import element_strides
 from tilery.ir.traversal import defined_vars, free_vars, substitute, walk
 from tilery.layout.blocked import ROW_THREADS, blocked
 from tilery.layout.threads import ThreadLayout, finest, strides_of
@@ -42,7 +43,7 @@ class Alignment(NamedTuple):
 
 def alignment(buffer: Buffer, indices: Sequence[Linear], most: int, known: Analyzer) -> Alignment:
     """The largest power of two up to `most` that divides the offset of an element."""
-    strides = [known.linear(stride) for stride in _strides(buffer)]
+    strides = [known.linear(stride) for stride in element_strides(buffer)]
     conditions = []
     if strides[-1] != Linear({}, 1):
         if not strides[-1].terms:
@@ -72,15 +73,6 @@ def _divides(number: int, form: Linear, known: Analyzer) -> Expr:
 
 def divisor(form: Linear) -> int:
     return math.gcd(form.constant, *form.terms.values())
-
-
-def _strides(buffer: Buffer) -> list[Expr]:
-    if buffer.strides is not None:
-        return [build.cast(stride, dtypes.int64) for stride in buffer.strides]
-    strides: list[Expr] = [build.index(1)]
-    for extent in reversed(buffer.shape[1:]):
-        strides.insert(0, build.call("mul", strides[0], build.cast(extent, dtypes.int64)))
-    return strides
 
 
 def index_forms(indices: Sequence[Expr], known: Analyzer) -> list[Linear]:

@@ -1,4 +1,4 @@
-"""Checks that a function obeys the rules of the grammar, at any stage of lowering."""
+"""Walks a function, and checks each name and statement against the scope that it stands in."""
 
 from __future__ import annotations
 
@@ -6,20 +6,25 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import lru_cache
 
 from tilery import dtypes
 from tilery.dtypes import DType
 from tilery.errors import CompileError
 from tilery.ir import build, nodes
-from tilery.ir.clusters import check_cluster, check_transfer
-from tilery.ir.intrinsics import INTRINSICS, Result, has_effect
+from tilery.ir.atomics import MEMORY_ORDERS
+from tilery.ir.intrinsics import has_effect
 from tilery.ir.nodes import Body, Buffer, Call, Const, Expr, PointerType, PrimFunc, Region, Scope, Stmt, Var
+from tilery.ir.storage import is_per_thread, static_bytes
 from tilery.ir.traversal import children, walk
-
-_MEMORY_ORDERS = ("relaxed", "consume", "acquire", "release", "acq_rel", "seq_cst")
-_FOLDS = ("add", "min", "max", "min_nan", "max_nan", "bit_and", "bit_or", "bit_xor")
-_MALFORMED = "the IR is malformed: unless you built or edited it by hand, please report this as a bug"
+from tilery.ir.verifier.clusters import check_cluster, check_transfer
+from tilery.ir.verifier.operations import (
+    check_call,
+    check_fold,
+    check_gemm,
+    check_pairing,
+    is_exact,
+    violation,
+)
 
 
 def verify(func: PrimFunc) -> PrimFunc:
@@ -30,10 +35,6 @@ def verify(func: PrimFunc) -> PrimFunc:
         error.locate(func.span)
         raise
     return func
-
-
-def _error(message: str, hint: str = _MALFORMED) -> CompileError:
-    return CompileError(message, hint=hint)
 
 
 class _Verifier:
@@ -51,21 +52,21 @@ class _Verifier:
 
     def define(self, var: Var) -> None:
         if not isinstance(var, Var):
-            raise _error(f"a {type(var).__name__} stands where a variable must be defined")
+            raise violation(f"a {type(var).__name__} stands where a variable must be defined")
         if var in self.defined:
-            raise _error(f"{var.name} is defined more than once")
+            raise violation(f"{var.name} is defined more than once")
         self.defined.add(var)
         self.visible[var] = None
 
     def define_index(self, var: Var) -> None:
         self.define(var)
         if isinstance(var.type, PointerType):
-            raise _error(f"the index {var.name} is a pointer")
+            raise violation(f"the index {var.name} is a pointer")
         self.integers((var,), f"the variable {var.name}")
 
     def use(self, name: Var | Buffer) -> None:
         if name not in self.visible:
-            raise _error(
+            raise violation(
                 f"{name.name} is used where it is not defined",
                 "use a value only in the kernel, loop or branch that defines it; "
                 "a dynamic size must appear in the shape or strides of a parameter",
@@ -83,13 +84,13 @@ class _Verifier:
     def declare(self, buffer: Buffer) -> None:
         pointer = buffer.data.type
         if not isinstance(pointer, PointerType) or pointer.storage_scope not in list(Scope):
-            raise _error(f"the data of {buffer.name} is not a pointer into a known scope")
+            raise violation(f"the data of {buffer.name} is not a pointer into a known scope")
         self.use(buffer.data)
         self.integers(buffer.shape + (buffer.strides or ()), f"a size of {buffer.name}")
         if any((build.as_int(extent) or 0) < 0 for extent in buffer.shape):
-            raise _error(f"{buffer.name} has a negative size", "give every axis a size of 0 or more")
+            raise violation(f"{buffer.name} has a negative size", "give every axis a size of 0 or more")
         if buffer.strides is not None and len(buffer.strides) != len(buffer.shape):
-            raise _error(
+            raise violation(
                 f"{buffer.name} has {len(buffer.shape)} axes but {len(buffer.strides)} strides",
                 "give one stride for each axis",
             )
@@ -100,15 +101,15 @@ class _Verifier:
             and size_bytes is None
             and not (is_pointer_view or self.is_workspace(buffer))
         ):
-            raise _error(
+            raise violation(
                 f"the {buffer.scope} buffer {buffer.name} has a run-time shape or strides",
                 "give a tile a constant shape, and cover a dynamic size with several tiles",
             )
         if buffer.scope is Scope.VAR and buffer.shape:
-            raise _error(f"the variable {buffer.name} has a shape")
+            raise violation(f"the variable {buffer.name} has a shape")
         available = self.memory_bytes.setdefault(buffer.data, size_bytes)
         if available is not None and size_bytes is not None and size_bytes > available:
-            raise _error(
+            raise violation(
                 f"the view {buffer.name} takes {size_bytes} bytes of a memory that has {available}",
                 "make the view no larger than the buffer that it views",
             )
@@ -130,42 +131,42 @@ class _Verifier:
                 case Var():
                     self.use(node)
                 case Const():
-                    if not _is_exact(node.value, node.dtype):
-                        raise _error(f"{node.dtype} cannot hold the constant {node.value!r}")
+                    if not is_exact(node.value, node.dtype):
+                        raise violation(f"{node.dtype} cannot hold the constant {node.value!r}")
                 case Call():
-                    if _check_call(node):
-                        raise _error(f"{node.op} has an effect, so it cannot be part of an expression")
+                    if check_call(node):
+                        raise violation(f"{node.op} has an effect, so it cannot be part of an expression")
                     pending.extend(node.args)
                 case nodes.BufferLoad(buffer, indices) | nodes.AddressOf(buffer, indices):
                     self.element(buffer, indices)
                 case nodes.Cast(value, dtype):
                     if value.dtype.lanes != dtype.lanes:
-                        raise _error(f"a cast from {value.dtype} to {dtype} changes the number of lanes")
+                        raise violation(f"a cast from {value.dtype} to {dtype} changes the number of lanes")
                     pending.append(value)
                 case nodes.Select(condition, if_true, if_false):
                     if condition.dtype not in (dtypes.bool_, dtypes.bool_.with_lanes(node.dtype.lanes)):
-                        raise _error(f"a {condition.dtype} condition cannot choose a {node.dtype}")
+                        raise violation(f"a {condition.dtype} condition cannot choose a {node.dtype}")
                     if if_true.dtype != if_false.dtype:
-                        raise _error(f"the arms of a select are {if_true.dtype} and {if_false.dtype}")
+                        raise violation(f"the arms of a select are {if_true.dtype} and {if_false.dtype}")
                     pending += (condition, if_true, if_false)
                 case _:
-                    raise _error(f"a {type(node).__name__} stands where an expression must")
+                    raise violation(f"a {type(node).__name__} stands where an expression must")
         return root.dtype
 
     def expect(self, value: Expr, dtype: DType, role: str) -> None:
         if self.expr(value) != dtype:
-            raise _error(f"{role} must be {dtype}, not {value.dtype}")
+            raise violation(f"{role} must be {dtype}, not {value.dtype}")
 
     def integers(self, values: Sequence[Expr], role: str) -> None:
         for value in values:
             dtype = self.expr(value)
             if not dtype.is_integer or dtype.lanes > 1:
-                raise _error(f"{role} must be an integer, not {dtype}", "convert it with T.cast")
+                raise violation(f"{role} must be an integer, not {dtype}", "convert it with T.cast")
 
     def element(self, buffer: Buffer, indices: Sequence[Expr]) -> None:
         self.use(buffer)
         if len(indices) != len(buffer.shape):
-            raise _error(
+            raise violation(
                 f"{buffer.name} has {len(buffer.shape)} axes but is given {len(indices)} indices",
                 "give one index for each axis",
             )
@@ -180,21 +181,21 @@ class _Verifier:
         for buffer in buffers:
             for node in walk(buffer.shape + (buffer.strides or ())):
                 if isinstance(node, Buffer) or any(node is other.data for other in buffers):
-                    raise _error(f"a size of {buffer.name} depends on another parameter's memory")
+                    raise violation(f"a size of {buffer.name} depends on another parameter's memory")
                 if isinstance(node, Var) and node not in self.defined:
                     self.define_index(node)
             self.declare(buffer)
             if buffer.scope is not Scope.GLOBAL:
-                raise _error(f"the parameter {buffer.name} is not global", "annotate it with T.Tensor")
+                raise violation(f"the parameter {buffer.name} is not global", "annotate it with T.Tensor")
         tensors = {position for position, param in enumerate(func.params) if isinstance(param, Buffer)}
         if not tensors.issuperset(func.outputs) or len(set(func.outputs)) < len(func.outputs):
-            raise _error(f"the outputs {func.outputs} are not positions of distinct tensor parameters")
+            raise violation(f"the outputs {func.outputs} are not positions of distinct tensor parameters")
         self.is_plain_nest = not any(isinstance(node, nodes.Launch) for node in walk(func.body))
         self.statements(func.body)
 
     def statements(self, body: Body) -> None:
         if not isinstance(body, tuple):
-            raise _error(f"a body must be a tuple, not a {type(body).__name__}")
+            raise violation(f"a body must be a tuple, not a {type(body).__name__}")
         for statement in body:
             try:
                 self.statement(statement)
@@ -213,12 +214,12 @@ class _Verifier:
             case nodes.Bind(var, Call() as call) if has_effect(call):
                 self.statement(nodes.Evaluate(call))
                 if call.dtype != var.dtype:
-                    raise _error(f"the value of {var.name} must be {var.dtype}, not {call.dtype}")
+                    raise violation(f"the value of {var.name} must be {var.dtype}, not {call.dtype}")
                 self.define(var)
             case nodes.Bind(var, value):
                 self.expect(value, var.dtype, f"the value of {var.name}")
                 if isinstance(value.ty, PointerType) and value.ty != var.ty:
-                    raise _error(f"{var.name} does not have the pointer type of its value")
+                    raise violation(f"{var.name} does not have the pointer type of its value")
                 if isinstance(var.type, PointerType):
                     self.memory_bytes[var] = None  # Only its address is known.
                 self.define(var)
@@ -229,16 +230,16 @@ class _Verifier:
                 self.define(buffer.data)
                 self.declare(buffer)
                 if node.align_bytes < 0 or node.align_bytes.bit_count() > 1:
-                    raise _error(
+                    raise violation(
                         f"{buffer.name} is aligned to {node.align_bytes} bytes", "give a power of two"
                     )
                 if node.is_output and self.enclosing:
-                    raise _error(f"the output {buffer.name} is allocated in a kernel, a loop or a branch")
+                    raise violation(f"the output {buffer.name} is allocated in a kernel, a loop or a branch")
                 if buffer.scope is not Scope.GLOBAL:
-                    if not (self.is_plain_nest and buffer.scope in (Scope.LOCAL, Scope.VAR)):
+                    if not (self.is_plain_nest and is_per_thread(buffer)):
                         self.in_kernel(f"the allocation of {buffer.name}")
                 elif nodes.Launch in self.enclosing:
-                    raise _error(
+                    raise violation(
                         f"the tensor {buffer.name} is allocated in a kernel", "move it before T.Kernel"
                     )
             case nodes.DeclBuffer(buffer):
@@ -247,17 +248,17 @@ class _Verifier:
                 self.element(buffer, indices)
                 self.expect(value, buffer.dtype, f"a value combined with {buffer.name}")
                 if op not in ("load", "exchange"):
-                    _check_fold(op, buffer)
-                if order not in _MEMORY_ORDERS:
-                    raise _error(
-                        f"{order!r} is not a memory order", f"use one of {', '.join(_MEMORY_ORDERS)}"
+                    check_fold(op, buffer)
+                if order not in MEMORY_ORDERS:
+                    raise violation(
+                        f"{order!r} is not a memory order", f"use one of {', '.join(MEMORY_ORDERS)}"
                     )
                 if previous is not None:
                     self.define(previous)
                     if previous.type != nodes.PrimType(buffer.dtype):
-                        raise _error(f"the previous value of {buffer.name} must be {buffer.dtype}")
+                        raise violation(f"the previous value of {buffer.name} must be {buffer.dtype}")
             case nodes.Evaluate(Call() as call):
-                _check_call(call)
+                check_call(call)
                 for arg in call.args:
                     self.expr(arg)
             case nodes.Assert(condition):
@@ -265,7 +266,7 @@ class _Verifier:
             case nodes.Print(texts, values):
                 self.in_kernel("T.print")
                 if len(texts) != len(values) + 1 or any(self.expr(value).lanes > 1 for value in values):
-                    raise _error("a print needs one scalar between each two of its texts")
+                    raise violation("a print needs one scalar between each two of its texts")
             case nodes.If(condition, then_body, else_body):
                 self.expect(condition, dtypes.bool_, "a condition")
                 self.nested(node, then_body)
@@ -288,43 +289,45 @@ class _Verifier:
             case nodes.Copy() | nodes.Fill() | nodes.Gemm() | nodes.Reduce() | nodes.Scan():
                 self.tile_operation(node)
             case _:
-                raise _error(f"a {type(node).__name__} stands where a statement must")
+                raise violation(f"a {type(node).__name__} stands where a statement must")
 
     def in_kernel(self, what: str) -> None:
         if nodes.Launch not in self.enclosing:
-            raise _error(f"{what} is outside any kernel", "move it inside `with T.Kernel(...)`")
+            raise violation(f"{what} is outside any kernel", "move it inside `with T.Kernel(...)`")
 
     def jump(self, node: Stmt) -> None:
         word = type(node).__name__.lower()
         innermost = next((kind for kind in reversed(self.enclosing) if kind is not nodes.If), None)
         if innermost is nodes.Parallel and isinstance(node, nodes.Break):
-            raise _error("break cannot leave a T.Parallel loop", "skip iterations with `if` or `continue`")
+            raise violation("break cannot leave a T.Parallel loop", "skip iterations with `if` or `continue`")
         if innermost not in (nodes.For, nodes.While, nodes.Parallel):
-            raise _error(f"{word} has no loop to act on", "put it in a loop of the same kernel")
+            raise violation(f"{word} has no loop to act on", "put it in a loop of the same kernel")
 
     def parallel(self, node: nodes.Parallel) -> None:
         if not self.is_plain_nest:
             self.in_kernel("T.Parallel")
         if nodes.Parallel in self.enclosing:
-            raise _error("T.Parallel loops cannot nest", "write one T.Parallel(m, n), or make one T.serial")
+            raise violation(
+                "T.Parallel loops cannot nest", "write one T.Parallel(m, n), or make one T.serial"
+            )
         if not node.vars or len(node.vars) != len(node.extents):
-            raise _error(f"T.Parallel has {len(node.extents)} extents and {len(node.vars)} variables")
+            raise violation(f"T.Parallel has {len(node.extents)} extents and {len(node.vars)} variables")
         self.integers(node.extents, "an extent of T.Parallel")
         self.nested(node, node.body, node.vars)
 
     def launch(self, node: nodes.Launch) -> None:
         if nodes.Launch in self.enclosing:
-            raise _error("T.Kernel blocks cannot nest", "put them one after the other")
+            raise violation("T.Kernel blocks cannot nest", "put them one after the other")
         if not 1 <= len(node.grid) <= 3 or len(node.block_vars) != len(node.grid):
-            raise _error("a grid needs one to three extents, and a block variable for each")
+            raise violation("a grid needs one to three extents, and a block variable for each")
         if len(node.thread_vars) != 3 or len(node.threads) != 3 or min(node.threads) < 1:
-            raise _error("a block needs three thread variables, and three positive extents")
+            raise violation("a block needs three thread variables, and three positive extents")
         self.integers(node.grid, "an extent of the grid")
         if node.trusted and node.threads != (1, 1, 1):
-            raise _error("a trusted launch must have one thread")
+            raise violation("a trusted launch must have one thread")
         check_cluster(node)
         if node.panel_size < 0 or node.panel_order not in ("row", "column"):
-            raise _error(f"blocks cannot run in panels of {node.panel_size} by {node.panel_order}")
+            raise violation(f"blocks cannot run in panels of {node.panel_size} by {node.panel_order}")
         self.cluster_size, self.is_thread_level = math.prod(node.cluster), node.thread_level
         self.host_values = set(self.visible) if node.trusted else None
         self.nested(node, node.body, node.block_vars + node.thread_vars)
@@ -337,114 +340,30 @@ class _Verifier:
         for region in regions:
             self.element(region.buffer, region.starts)
             self.element(region.buffer, region.extents)
-        per_thread = any(region.buffer.scope in (Scope.LOCAL, Scope.VAR) for region in regions)
+        per_thread = any(is_per_thread(region.buffer) for region in regions)
         if nodes.Parallel in self.enclosing and not per_thread:
-            raise _error(
+            raise violation(
                 f"{name} is shared among the threads, so it cannot be inside T.Parallel",
                 "move it out of the loop, or make the loop T.serial",
             )
         match node:
             case nodes.Copy(src, dst, atomic):
-                _check_pairing(src, src.axes, dst)
+                check_pairing(src, src.axes, dst)
                 if atomic is not None:
-                    _check_fold(atomic, dst.buffer)
+                    check_fold(atomic, dst.buffer)
                 if node.barrier is not None:
                     self.expr(node.barrier)
                 self.integers([node.dst_block] if node.dst_block is not None else [], "dst_block")
                 check_transfer(node, self.cluster_size)
             case nodes.Fill(dst, value):
                 if self.expr(value).lanes != dst.buffer.dtype.lanes:
-                    raise _error(f"a {value.dtype} cannot fill {dst.buffer.name}")
+                    raise violation(f"a {value.dtype} cannot fill {dst.buffer.name}")
             case nodes.Gemm():
                 self.expect(node.clear, dtypes.bool_, "clear_accum")
-                _check_gemm(node)
+                check_gemm(node)
             case nodes.Reduce(op, src, dst, axis) | nodes.Scan(op, src, dst, axis):
                 if not 0 <= axis < len(src.extents):
-                    raise _error(f"{src.buffer.name} has no axis {axis}")
-                _check_fold(op, dst.buffer)
+                    raise violation(f"{src.buffer.name} has no axis {axis}")
+                check_fold(op, dst.buffer)
                 folded = axis if isinstance(node, nodes.Reduce) else None
-                _check_pairing(src, [kept for kept in src.axes if kept != folded], dst)
-
-
-@lru_cache(maxsize=4096, typed=True)
-def _is_exact(value: bool | int | float, dtype: DType) -> bool:
-    if type(value) not in (bool, int, float) or (isinstance(value, float) and not dtype.is_float):
-        return False
-    if dtype.is_float and not math.isfinite(value):
-        return math.isnan(value) or dtype.has_infinity
-    return build.const(value, dtype).value == value
-
-
-def static_bytes(buffer: Buffer) -> int | None:
-    """The size of a contiguous buffer of constant shape."""
-    if buffer.strides is not None or not all(isinstance(extent, Const) for extent in buffer.shape):
-        return None
-    return (math.prod(build.static_ints(buffer.shape)) * buffer.dtype.bits * buffer.dtype.lanes + 7) // 8
-
-
-def _check_call(node: Call) -> bool:
-    """Check a call against its row of the table, and say whether it has an effect."""
-    row = INTRINSICS.get(node.op)
-    if row is None:
-        raise _error(f"{node.op!r} is not an intrinsic")
-    if row.arity not in (None, len(node.args)):
-        raise _error(f"{node.op} takes {row.arity} arguments, not {len(node.args)}")
-    given = [arg.dtype for arg in node.args]
-    for dtype in given:
-        if dtype.kind not in row.kinds:
-            raise _error(f"{node.op} does not take {dtype}", "convert the operand with T.cast")
-    if node.op != "reinterpret" and isinstance(node.type, PointerType):
-        raise _error(f"{node.op} cannot give a pointer")
-    if node.op == "reinterpret" and given[0].bytes != node.dtype.bytes:
-        raise _error(f"{given[0]} and {node.dtype} differ in width", "reinterpret to a dtype of equal width")
-    if row.result is not Result.GIVEN and given:
-        if len(set(given)) > 1:
-            raise _error(f"the arguments of {node.op} differ in dtype: {', '.join(given)}")
-        expected = given[0] if row.result is Result.SAME else dtypes.bool_.with_lanes(given[0].lanes)
-        if node.dtype != expected:
-            raise _error(f"{node.op} of {given[0]} gives {expected}, not {node.dtype}")
-    return row.has_effect
-
-
-def _check_fold(op: str, dst: Buffer) -> None:
-    if op not in _FOLDS or dst.dtype.kind not in INTRINSICS[op].kinds:
-        raise _error(
-            f"the {dst.dtype} elements of {dst.name} cannot be combined by {op}",
-            "sums need a numeric destination, and bitwise operators an integer or bool one",
-        )
-
-
-def _check_pairing(src: Region, axes: Sequence[int], dst: Region) -> None:
-    left = [build.as_int(src.extents[axis]) for axis in axes]
-    right = [build.as_int(dst.extents[axis]) for axis in dst.axes]
-    if len(left) != len(right) or any(
-        a is not None and b is not None and max(a, 0) != max(b, 0) for a, b in zip(left, right, strict=True)
-    ):
-        shapes = [" x ".join("?" if n is None else str(n) for n in side) or "1" for side in (left, right)]
-        raise _error(
-            f"{src.buffer.name} gives {shapes[0]} elements, but {dst.buffer.name} takes {shapes[1]}",
-            "make the two regions the same shape, apart from axes of extent 1",
-        )
-
-
-def _matrix_shape(region: Region, transpose: bool) -> tuple[int, int]:
-    extents = [build.as_int(extent) for extent in region.extents]
-    if len(extents) < 2 or None in extents or any(extent != 1 for extent in extents[:-2]):
-        raise _error(
-            f"the region of {region.buffer.name} is not a matrix of constant shape",
-            "give T.gemm two constant extents, after any number of extents of 1",
-        )
-    rows, columns = build.static_ints(region.extents[-2:])
-    return (columns, rows) if transpose else (rows, columns)
-
-
-def _check_gemm(node: nodes.Gemm) -> None:
-    a = _matrix_shape(node.a, node.transpose_a)
-    b = _matrix_shape(node.b, node.transpose_b)
-    c = _matrix_shape(node.c, False)
-    if a[1] != b[0] or c != (a[0], b[1]):
-        raise _error(
-            f"T.gemm cannot multiply {a} by {b} into {c}",
-            "make the shapes (M, K), (K, N) and (M, N), or check transpose_A and transpose_B",
-        )
-    _check_fold("add", node.c.buffer)
+                check_pairing(src, [kept for kept in src.axes if kept != folded], dst)
