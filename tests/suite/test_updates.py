@@ -6,6 +6,7 @@ import pytest
 import tilery
 import tilery.language as T
 from support.arrays import assert_same, small
+from tilery.ir.traversal import walk
 
 
 def test_the_other_atomics(rng):
@@ -92,6 +93,31 @@ def test_reducers_in_both_styles(rng):
         np.bitwise_xor.reduce(x, (0, 2)),
     ]
     assert_same(y, np.int32([np.pad(row, (0, 20 - len(row))) for row in expected]))
+
+
+@pytest.mark.parametrize("rows, columns, threads", [(6, 37, 128), (1, 300, 32), (129, 128, 64)])
+def test_a_reducer_of_rows_or_columns_needs_no_atomics_up_to_a_size(rng, rows, columns, threads):
+    @tilery.jit
+    def sums(X: T.Tensor((rows, columns), T.float32)):
+        Rows, Tops = T.empty((rows,), T.float32), T.empty((columns,), T.float32)
+        with T.Kernel(1, threads=threads):
+            total, top = T.alloc_reducer(rows, T.float32), T.alloc_reducer(columns, T.float32, op="max")
+            T.reducer_init(total)
+            T.reducer_init(top)
+            for i, j in T.Parallel(rows, columns):
+                T.reducer_update(total[i], X[i, j])
+                if X[i, j] != 4:
+                    T.reducer_update(top[j], X[i, j])
+            T.finalize_reducer(total, Rows)
+            T.finalize_reducer(top, Tops)
+        return Rows, Tops
+
+    x = small(rng, (rows, columns))
+    totals, tops = sums(x)
+    assert_same(totals, x.sum(1))
+    assert_same(tops, np.where(x == 4, -np.inf, x).max(0))
+    lowered = sums.compile().artifact.definitions[0].body
+    assert rows > 128 or not any(isinstance(node, tilery.ir.Atomic) for node in walk(lowered))
 
 
 def test_dp4a_transpose_any_of_and_all_of(rng):

@@ -30,6 +30,7 @@ from tilery.passes.check_instructions import check_instructions
 from tilery.passes.check_tile_bounds import check_tile_bounds
 from tilery.passes.emulate_warps import emulate_warps
 from tilery.passes.erase_tfloat32 import erase_tfloat32
+from tilery.passes.fold_updates import fold_updates
 from tilery.passes.label_prints import label_prints
 from tilery.passes.limits import check_limits
 from tilery.passes.localize_fragments import localize_fragments
@@ -44,6 +45,7 @@ SHARED_PIPELINE: list[Pass] = [
     check_limits,
     erase_tfloat32,
     label_prints,
+    fold_updates,
     localize_fragments,
     widen_indices,
     check_tile_bounds,  # Its proofs rely on exact index arithmetic.
