@@ -56,7 +56,7 @@ def test_specs_have_one_canonical_form(spec, canonical):
         ("cuda sm_80", "cannot read 'sm_80'"),
         ("cuda -arch=hopper", "such as sm_80"),
         ("cuda -ach=sm_80", "did you mean 'arch'"),
-        ("cpu -isa=avx", "one of avx512, avx2"),
+        ("cpu -isa=avx", "one of avx512vnni, avx512, avx2"),
         ("cpu -vector_bytes=24", "16, 32 or 64"),
         ("interpreter -isa=avx2", "it takes none"),
         ({"kind": "cpu", "gpu": True}, "is no GPU"),
@@ -191,5 +191,5 @@ def test_the_vector_width_can_be_overridden_alone():
 def test_the_features_found_agree_with_numpy_s():
     from numpy._core._multiarray_umath import __cpu_features__ as known
 
-    for name in ("avx2", "f16c", "avx512f", "avx512bw"):
+    for name in ("avx2", "f16c", "avx512f", "avx512bw", "avx512vnni"):
         assert (name in processor.host_features()) == known.get(name.upper(), False)

@@ -14,6 +14,7 @@ _X86_FEATURES = {
     "fma": ("fma", "fma"),
     "f16c": ("f16c", "f16c"),
     **{name: (name, name) for name in ("avx512f", "avx512bw", "avx512dq", "avx512vl")},
+    "avx512vnni": ("avx512_vnni", "avx512vnni"),
 }
 
 

@@ -87,7 +87,10 @@ _ROWS = {
     "check_index": Intrinsic(2, _INTEGER),  # (index, size): the index, or a fault
     "round_to_odd": Intrinsic(1, _NUMBER, Result.GIVEN),  # to float32, on the way to a half
     **_rows("min_ordered max_ordered", Intrinsic(2, _NUMBER)),  # give the second operand if either is NaN
-    "dot_halves": Intrinsic(2, _INTEGER),  # the sum of the products of the signed low and high 16 bits
+    # (sum, a, b): adds the four products of a's unsigned bytes and b's signed ones
+    "dot_bytes": Intrinsic(3, _INTEGER),
+    "dot_byte_pairs": Intrinsic(2, _INTEGER, Result.GIVEN),  # the same products, two in each int16
+    "dot_halves": Intrinsic(2, _INTEGER, Result.GIVEN),  # products of int16, two in each int32
     "broadcast": Intrinsic(1, _ANY, Result.GIVEN),
     "vector": Intrinsic(None, _ANY, Result.GIVEN),  # (one scalar for each lane)
     "lane": Intrinsic(2, _ANY, Result.GIVEN),  # (vector, constant position)

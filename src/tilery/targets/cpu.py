@@ -24,6 +24,7 @@ _AVX512 = _AVX2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl"}
 
 # The best first. A processor takes the first that it can run, so like machines get the same code.
 INSTRUCTION_SETS = {
+    "avx512vnni": CpuModel("x86_64", _AVX512 | {"avx512vnni"}, vector_bytes=64, vector_registers=32),
     "avx512": CpuModel("x86_64", _AVX512, vector_bytes=64, vector_registers=32),
     "avx2": CpuModel("x86_64", _AVX2, vector_bytes=32, vector_registers=16),
     "sse4.1": CpuModel("x86_64", frozenset({"sse4.1"}), vector_bytes=16, vector_registers=16),

@@ -58,6 +58,20 @@ _ORDERED = {
     "min_ordered": "@blend(($S)(a < b), a, b)",
 }
 _BOOL = {**dict.fromkeys(("max", "max_nan"), "a | b"), **dict.fromkeys(("min", "min_nan"), "a & b")}
+_DOT_PRODUCTS = {
+    "dot_bytes": """
+        static inline $T @self($T sum, $T a, $T b) {
+            __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b)); return sum;
+        }""",
+    "dot_byte_pairs": """
+        static inline $<HALVES> @self($T a, $T b) {
+            $<HALVES> r; __asm__("vpmaddubsw %2, %1, %0" : "=v"(r) : "v"(a), "v"(b)); return r;
+        }""",
+    "dot_halves": """
+        static inline $<WORDS> @self($T a, $T b) {
+            $<WORDS> r; __asm__("vpmaddwd %2, %1, %0" : "=v"(r) : "v"(a), "v"(b)); return r;
+        }""",
+}
 _INFIX = {"add": "+", "bit_and": "&", "bit_or": "|", "bit_xor": "^"}
 # The immediate operand of x86's rounding instruction, and Arm's mnemonic.
 _ROUNDINGS = {"round": (8, "frintn"), "floor": (9, "frintm"), "ceil": (10, "frintp"), "trunc": (11, "frintz")}
@@ -105,8 +119,9 @@ def template(op: str, dtype: DType, cpu: CpuModel) -> str | None:
 
 
 def _instruction(op: str, dtype: DType, cpu: CpuModel) -> str | None:
-    if op == "dot_halves":
-        return assembly(op, dtype, "$T", "vpmaddwd %2, %1, %0", "v", "ab")
+    if op in _DOT_PRODUCTS:
+        words, halves = (each.with_lanes(dtype.bytes // each.bytes) for each in (dtypes.int32, dtypes.int16))
+        return _DOT_PRODUCTS[op].replace("WORDS", words).replace("HALVES", halves)
     if not dtype.is_float:
         return None
     if fits_avx(dtype.bytes, cpu):

@@ -55,10 +55,10 @@ static void require(const char *feature, int is_present) {
 }
 
 static void find_missing_features(void) {
-  uint32_t last_leaf, basic, extended = 0, saved_registers = 0, unused[2];
+  uint32_t last_leaf, basic, extended = 0, more_extended = 0, saved_registers = 0, unused[2];
   cpuid(0, &last_leaf, unused, unused + 1);
   cpuid(1, unused, unused + 1, &basic);
-  if (last_leaf >= 7) cpuid(7, unused, &extended, unused + 1);
+  if (last_leaf >= 7) cpuid(7, unused, &extended, &more_extended);
   if (basic >> 27 & 1) __asm__ volatile("xgetbv" : "=a"(saved_registers), "=d"(*unused) : "c"(0));
   /* Wide registers also need an operating system that saves them. macOS starts to on their first use. */
   const int ymm = (saved_registers & 0x06) == 0x06;
@@ -75,6 +75,7 @@ static void find_missing_features(void) {
   require("avx512bw", zmm && extended >> 30 & 1);
   require("avx512dq", zmm && extended >> 17 & 1);
   require("avx512vl", zmm && extended >> 31 & 1);
+  require("avx512vnni", zmm && more_extended >> 11 & 1);
 }
 #else
 static void find_missing_features(void) {}
