@@ -42,6 +42,7 @@ def pytest_addoption(parser):
     group.addoption("--share", type=float, default=1.0, help="run only this fraction of the tests")
     group.addoption("--cached", action="store_true", help="run each kernel as loaded from the disk cache")
     group.addoption("--sanitize", choices=["address", "thread"], help="run CPU kernels under a sanitiser")
+    group.addoption("--replay", action="store_true", help="repeat each simulated launch on a CUDA device")
     group.addoption("--share-seed", default="0", help="picks which tests --share runs")
 
 
@@ -70,8 +71,8 @@ def pytest_generate_tests(metafunc):
 
 
 def _runs_on_device(metafunc):
-    """`-m gpu` adds an attached CUDA device as a target of the shared suite and the examples."""
-    is_shared = metafunc.definition.path.parent.name in ("suite", "examples")
+    """`-m gpu` adds an attached CUDA device as a target of the shared suite, the examples and `ops`."""
+    is_shared = metafunc.definition.path.parent.name in ("suite", "examples", "ops")
     return is_shared and re.search(r"(?<!not )\bgpu\b", metafunc.config.getoption("markexpr"))
 
 
@@ -126,6 +127,17 @@ def _under_a_sanitizer(request):
         from support.sanitizers import sanitizing
 
         with sanitizing(what):
+            yield
+    else:
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _replayed_on_a_device(request):
+    if request.config.getoption("replay"):
+        from support.replaying import replaying
+
+        with replaying():
             yield
     else:
         yield
