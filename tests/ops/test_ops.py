@@ -125,6 +125,21 @@ def test_quantized_linear_multiplies_by_the_rounded_weights(target, rng, bits, d
         assert_close(ops.quantized_linear(x, packed, bias, int8_activations=rounds_x), expected, dtype)
 
 
+@pytest.mark.parametrize("isa", ["avx512vnni", "avx2", "sse2"])
+@pytest.mark.parametrize("bits, group_size", [(4, 24), (8, 64)])
+def test_quantized_linear_is_as_exact_as_float32_with_any_instructions(rng, isa, bits, group_size):
+    target = tilery.Target(f"cpu -isa={isa}")
+    if not target.cpu.runs_here:
+        pytest.skip(f"this processor lacks {isa}")
+    packed = ops.quantize(random(rng, 165, 100), bits, group_size)
+    x = random(rng, 6, 100) * np.float32([[1], [1], [1e-30], [1e30], [0], [1]])
+    x[1, ::7] *= 1e4
+    x[5] = np.sign(x[5])
+    weight = packed.dequantize().astype(np.float64)
+    error = np.abs(ops.quantized_linear(x, packed, target=target) - x @ weight.T)
+    assert (error <= 3e-7 * np.abs(x).sum(1, keepdims=True) * np.abs(weight).max()).all()
+
+
 def test_device_arrays_stay_on_their_device(target, rng):
     x = random(rng, 2, 3, 38)
     y = ops.softmax(tilery.to_device(x))

@@ -12,12 +12,11 @@ from tilery.arrays import places
 from tilery.errors import ArgumentError
 from tilery.kernel.transfer import to_device
 from tilery.ops.compiling import resolve
-from tilery.ops.kernels.quantized import PANEL, first_bit
+from tilery.ops.kernels.packing import PANEL, first_bit
 from tilery.ops.operands import describe, whole_number
 from tilery.targets import Target, TargetLike
 
 _DEFAULT_GROUP_SIZES = {4: 32, 8: 128}
-# The integer sums of a group then stay inside int32.
 _LARGEST_GROUP = 1 << 16
 # Weights are converted a piece at a time, so that the temporaries stay in the cache.
 _PIECE_ELEMENTS = 1 << 17

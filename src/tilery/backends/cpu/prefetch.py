@@ -7,6 +7,7 @@ the short rows of a tile, and idles through a row's arithmetic.
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -15,7 +16,7 @@ from tilery.arith import Analyzer
 from tilery.backends.cpu import vectors
 from tilery.backends.cpu.vectorize.cost import cost, trip_count
 from tilery.backends.cpu.vectorize.expressions import SMALL_STRIDES
-from tilery.ir import Body, Buffer, Expr, For, If, Node, PrimFunc, Scope, Stmt, Var, build
+from tilery.ir import Bind, Body, Buffer, Expr, For, If, Node, PrimFunc, Scope, Stmt, Var, build
 from tilery.ir.effects import Access, accesses, memory_read
 from tilery.ir.traversal import defined_vars, free_vars, substitute, walk
 from tilery.passes.scoped import ScopedRewriter, throughout
@@ -27,6 +28,8 @@ _DISTANCE_BYTES = 4096
 _BURST_BYTES = 2048
 # Smaller arrays are likely to be in the cache already.
 _SMALLEST_ARRAY_BYTES = 1 << 20
+# With long work on each piece a needless request costs little, and a model has many small weights.
+_SMALLEST_STREAM_BYTES = 1 << 15
 _LONGEST_ROW_BYTES = 1 << 16
 _PAGE_BYTES = 4096
 
@@ -63,6 +66,8 @@ class _Prefetcher(ScopedRewriter):
         self._counters.append(node.var)
         node = self.descend(node, known)
         self._counters.pop()
+        if not _is_innermost(node):
+            node = replace(node, body=(*self._later_pieces(node, known), *node.body))
         loops = [inner for inner in node.body if isinstance(inner, For) and _is_innermost(inner)]
         if not loops:
             return node
@@ -80,6 +85,25 @@ class _Prefetcher(ScopedRewriter):
         body = (replace(each, body=(*fetches, *each.body)) if each is slowest else each for each in node.body)
         bursts = (part for row in rows.values() for part in self._rest_of_row(row, node.var, known))
         return replace(node, body=(*bursts, *body))
+
+    def _later_pieces(self, loop: For, known: Analyzer) -> Body:
+        """Where `loop` reads a piece of an array for its inner loops, and an outer one takes the next."""
+        known, trips = throughout((loop,), known), build.as_int(loop.stop)
+        inner = {var for node in walk(loop.body) for var in defined_vars(node)}
+        places: defaultdict[Buffer, dict[tuple[Expr, ...], Access]] = defaultdict(dict)
+        for access in accesses(tuple(node for node in loop.body if isinstance(node, Bind))):
+            indices = access.indices
+            if indices and not memory_read(indices) and inner.isdisjoint(free_vars(indices)):
+                if _is_large(access.buffer, _SMALLEST_STREAM_BYTES) and stride(access, loop.var, known) == 1:
+                    places[access.buffer][indices] = access
+        fetches: list[Stmt] = []
+        for buffer, reads in places.items() if trips else ():
+            length, first = (trips or 0) * len(reads), next(iter(reads.values()))
+            counter = next((each for each in self._counters if stride(first, each, known) == length), None)
+            if counter is not None:
+                ahead = build.call("add", counter, -(-_DISTANCE_BYTES // (length * buffer.dtype.bytes)))
+                fetches += (vectors.prefetch(buffer, substitute(each, {counter: ahead})) for each in reads)
+        return tuple(fetches)
 
     def _rest_of_row(self, row: _Row, counter: Var, known: Analyzer) -> Body:
         """Where an outer loop moves a tile along its rows, they take turns to fetch several steps at once."""
@@ -111,9 +135,9 @@ def _later_row(row: _Row, counter: Var, position: Var) -> Stmt:
     )
 
 
-def _is_large(buffer: Buffer) -> bool:
+def _is_large(buffer: Buffer, least_bytes: int = _SMALLEST_ARRAY_BYTES) -> bool:
     sizes = [build.as_int(size) or _SMALLEST_ARRAY_BYTES for size in buffer.shape]
-    return buffer.scope is Scope.GLOBAL and math.prod(sizes) * buffer.dtype.bytes >= _SMALLEST_ARRAY_BYTES
+    return buffer.scope is Scope.GLOBAL and math.prod(sizes) * buffer.dtype.bytes >= least_bytes
 
 
 def _loops_in(loop: For) -> list[For]:

@@ -3,19 +3,15 @@
 import math
 
 import tilery.language as T
+from tilery.ops.kernels import integer_products
 from tilery.ops.kernels.activations import ACTIVATIONS
+from tilery.ops.kernels.packing import PANEL, first_bit, scale_and_offset
 from tilery.schedules.gemm_sizes import gemm_sizes
 
-PANEL = 32
 # Up to here, unpacking the weights again for each row costs less than filling tiles with them.
 _MOST_SINGLE_ROWS = 12
 _CPU_BLOCK_WEIGHTS = 1 << 16
 _CPU_BLOCK_GROUPS = 256
-
-
-def first_bit(position, bits):
-    """Of a word's weight. Neighbours lie alike in the two halves of the word, so one mask takes both."""
-    return position % 2 * 16 + position // 2 * bits
 
 
 @T.macro
@@ -23,23 +19,19 @@ def _add(total: T.Ref, value):
     total += value
 
 
-def _scale_and_offset(word):
-    return T.reinterpret(word & -0x10000, T.float32), T.reinterpret(word << 16, T.float32)
-
-
 def quantized_linear(machine, dtype, bias_dtype, n, k, bits, group, rounds_x, activation):
-    """`x @ weight.T`. If it `rounds_x`, each group of a row of x becomes 8-bit integers with one scale."""
+    """`x @ weight.T`. If it `rounds_x`, each span of a row of x becomes 8-bit integers with one step."""
     m = T.dynamic("rows")
     panels, groups = -(-n // PANEL), -(-k // group)
     per_word, mask = 32 // bits, (1 << bits) - 1
-    pairs, group_words = per_word // 2, group // per_word
+    group_words = group // per_word
     threads = machine.threads
 
     def finished(total, bias, column):
         return ACTIVATIONS[activation](total + T.float32(bias[column]) if bias_dtype else total)
 
     @T.macro
-    def prepare(x, terms, sums, steps):
+    def prepare(x, terms, sums):
         """The sum of each group of x, and its elements as `dot` wants them."""
         height = threads if machine.is_gpu else _CPU_BLOCK_GROUPS
         with T.Kernel(T.ceildiv(groups, height), m, threads=threads) as (bx, row):
@@ -47,45 +39,26 @@ def quantized_linear(machine, dtype, bias_dtype, n, k, bits, group, rounds_x, ac
                 g = bx * height + i
                 if g < groups:
                     total = T.alloc_var(T.float32, 0)
-                    if rounds_x:
-                        largest = T.alloc_var(T.float32, 0)
-                        for j in range(group):
-                            largest = T.max(largest, T.abs(T.float32(x[row, g * group + j])))
-                        step = T.if_then_else(largest > 0, largest / 127, 1.0)
-                        for j in range(group // 2):
-                            low = T.round(T.float32(x[row, g * group + 2 * j]) / step)
-                            high = T.round(T.float32(x[row, g * group + 2 * j + 1]) / step)
-                            terms[row, g, j] = T.int32(low) & 0xFFFF | T.int32(high) << 16
-                            total += (low + high) * step  # A NaN reaches the result this way.
-                        steps[row, g] = step
-                    else:
-                        for j in range(group):
-                            value = T.float32(x[row, g * group + j])
-                            total += value
-                            terms[row, g, j] = value * T.reinterpret(
-                                T.int32(127 - j % per_word // 2 * bits) << 23, T.float32
-                            )
+                    for j in range(group):
+                        value = T.float32(x[row, g * group + j])
+                        total += value
+                        terms[row, g, j] = value * T.reinterpret(
+                            T.int32(127 - first_bit(j % per_word, bits) % 16) << 23, T.float32
+                        )
                     sums[row, g] = total
 
     @T.macro
-    def dot(total: T.Ref, word, terms, row, g, w, pair):
-        """Add the products of two neighbouring weights of `word`."""
-        if rounds_x:
-            weights, values = word >> pair * bits & (mask << 16 | mask), terms[row, g, w * pairs + pair]
-            total += (weights << 16 >> 16) * (values << 16 >> 16) + (weights >> 16) * (values >> 16)
-        else:  # A weight is masked where it lies, and its term has been divided to match.
-            total += T.float32(word & mask << pair * bits) * terms[row, g, w * per_word + 2 * pair]
-            total += T.float32(word >> 16 & mask << pair * bits) * terms[row, g, w * per_word + 2 * pair + 1]
+    def dot(total: T.Ref, word, terms, row, g, w, position):
+        """A weight is masked where it lies in its half of `word`, and its term has been divided to match."""
+        half, shift = divmod(first_bit(position, bits), 16)
+        total += T.float32(word >> 16 * half & mask << shift) * terms[row, g, w * per_word + position]
 
     @T.macro
     def by_rows(x, words, scales, bias, y):
         """A lane or a thread owns a column, so nothing is summed across a vector."""
-        terms = T.alloc_global(
-            (m, groups, group // 2 if rounds_x else group), T.int32 if rounds_x else T.float32
-        )
+        terms = T.alloc_global((m, groups, group), T.float32)
         sums = T.alloc_global((m, groups), T.float32)
-        steps = T.alloc_global((m, groups), T.float32) if rounds_x else None
-        prepare(x, terms, sums, steps)
+        prepare(x, terms, sums)
 
         if machine.is_gpu:
             lanes, shares, block_panels, block_rows = PANEL, max(threads // PANEL, 1), 1, 1
@@ -101,15 +74,14 @@ def quantized_linear(machine, dtype, bias_dtype, n, k, bits, group, rounds_x, ac
                     for share, j in T.Parallel(shares, lanes):
                         totals = [T.alloc_var(T.float32, 0) for _ in firsts]
                         for g in range(share, groups, shares):
-                            dots = [T.alloc_var(T.int32 if rounds_x else T.float32, 0) for _ in firsts]
+                            dots = [T.alloc_var(T.float32, 0) for _ in firsts]
                             for w in range(group_words):
-                                for pair in list(range(pairs)):
+                                for position in list(range(per_word)):
                                     for first, each in zip(firsts, dots, strict=True):
-                                        dot(each, words[p, g, w, first + j], terms, row, g, w, pair)
+                                        dot(each, words[p, g, w, first + j], terms, row, g, w, position)
                             for first, each, total in zip(firsts, dots, totals, strict=True):
-                                scale, offset = _scale_and_offset(scales[p, g, first + j])
-                                product = T.float32(each) * steps[row, g] if rounds_x else each
-                                _add(total, product * scale + sums[row, g] * offset)
+                                scale, offset = scale_and_offset(scales[p, g, first + j])
+                                _add(total, each * scale + sums[row, g] * offset)
                         for first, total in zip(firsts, totals, strict=True):
                             parts[share, first // lanes, j] = total
                     T.reduce_sum(parts, results, dim=0)
@@ -136,7 +108,7 @@ def quantized_linear(machine, dtype, bias_dtype, n, k, bits, group, rounds_x, ac
                     p, first = (bx * block_n + i * piece) // PANEL, (bx * block_n + i * piece) % PANEL
                     number = step * (block_k // per_word) + w
                     word = words[p, number // group_words, number % group_words, first + j]
-                    scale, offset = _scale_and_offset(scales[p, number // group_words, first + j])
+                    scale, offset = scale_and_offset(scales[p, number // group_words, first + j])
                     for each in list(range(per_word)):
                         weight_tile[w * per_word + each, i * piece + j] = (
                             T.float32(word >> first_bit(each, bits) & mask) * scale + offset
@@ -147,10 +119,22 @@ def quantized_linear(machine, dtype, bias_dtype, n, k, bits, group, rounds_x, ac
 
     @T.macro
     def compute(x, words, scales, bias, y):
-        if rounds_x or m <= _MOST_SINGLE_ROWS:
-            by_rows(x, words, scales, bias, y)
+        if integer_products.has_dot_products(machine, bits):
+            if rounds_x or m <= _MOST_SINGLE_ROWS:
+                digits = 1 if rounds_x else integer_products.EXACT_DIGITS
+                integer_products.by_integers(
+                    x, words, scales, y, bits, digits, lambda total, column: finished(total, bias, column)
+                )
+            else:
+                by_tiles(x, words, scales, bias, y)
         else:
-            by_tiles(x, words, scales, bias, y)
+            seen = T.alloc_global((m, k), T.float32) if rounds_x else x
+            if rounds_x:
+                integer_products.round_to_bytes(x, seen, integer_products.span_size(group), threads)
+            if m <= _MOST_SINGLE_ROWS:
+                by_rows(seen, words, scales, bias, y)
+            else:
+                by_tiles(seen, words, scales, bias, y)
 
     x_type, y_type = T.Tensor((m, k), dtype), T.Tensor((m, n), dtype)
     words_type = T.Tensor((panels, groups, group_words, PANEL), T.int32)
