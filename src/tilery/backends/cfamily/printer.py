@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ from tilery.dtypes import DType
 from tilery.errors import Span
 from tilery.ir import (
     AddressOf,
+    Allocate,
     Bind,
     Body,
     Break,
@@ -32,6 +34,7 @@ from tilery.ir import (
     For,
     If,
     PointerType,
+    Scope,
     Select,
     Stmt,
     Var,
@@ -85,6 +88,7 @@ class CPrinter:
         self.prints_line_directives = False
         self.span: Span | None = None  # of the statement that is being printed
         self._spellings: dict[Var, str] = {}
+        self._declared_by_store: set[Var] = set()
         self._lines: list[str] = []
         self._depth = 0
 
@@ -136,6 +140,13 @@ class CPrinter:
 
     # Statements
 
+    def declare_by_stores(self, body: Body) -> None:
+        """Have each mutable scalar that `body` sets at once declared by that store."""
+        for node, following in pairwise(body):
+            match node, following:
+                case Allocate(buffer), BufferStore(stored) if stored == buffer and buffer.scope is Scope.VAR:
+                    self._declared_by_store.add(buffer.data)
+
     def statements(self, body: Body) -> None:
         outer = self.span
         for node in body:
@@ -148,6 +159,9 @@ class CPrinter:
             case Bind(var, value):
                 text = self.expr(value)
                 self.line(f"const {self.type_name(var.dtype)} {self.declare(var)} = {text};")
+            case BufferStore(buffer, _, value) if buffer.data in self._declared_by_store:
+                self._declared_by_store.remove(buffer.data)
+                self.line(f"{self.type_name(buffer.dtype)} {self.declare(buffer.data)} = {self.expr(value)};")
             case BufferStore(buffer, indices, value):
                 self.line(f"{self.element(buffer, indices).text} = {self.expr(value)};")
             case Evaluate(call):

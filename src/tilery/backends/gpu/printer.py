@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from itertools import pairwise
 from typing import NamedTuple
 
 from tilery.abi import KernelDefinition
@@ -60,7 +59,6 @@ class GpuPrinter(GpuExpressions):
         super().__init__(dialect, model)
         self._spans: list[Span | None] = []
         self._quoted: Span | None = None
-        self._declared_by_store: set[Var] = set()
 
     # What a target supplies
 
@@ -139,10 +137,7 @@ class GpuPrinter(GpuExpressions):
     # Statements
 
     def statements(self, body: Body) -> None:
-        for node, following in pairwise(body):
-            match node, following:
-                case Allocate(buffer), BufferStore(stored) if stored == buffer and buffer.scope is Scope.VAR:
-                    self._declared_by_store.add(buffer.data)
+        self.declare_by_stores(body)
         super().statements(body)
 
     def statement(self, node: Stmt) -> None:
@@ -152,9 +147,6 @@ class GpuPrinter(GpuExpressions):
             case Allocate(buffer):
                 if buffer.data not in self._declared_by_store:
                     self.line(f"{self.type_name(buffer.dtype)} {self.declare(buffer.data)};")
-            case BufferStore(buffer, _, value) if buffer.data in self._declared_by_store:
-                self._declared_by_store.remove(buffer.data)
-                self.line(f"{self.type_name(buffer.dtype)} {self.declare(buffer.data)} = {self.expr(value)};")
             case Bind(Var(_, PointerType(element, scope)) as var, value):
                 pointee = self.type_name(element.dtype)
                 text = self.address_as(value, pointee, scope).text
