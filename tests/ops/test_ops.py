@@ -89,6 +89,13 @@ def test_attention_reads_slices_of_a_cache_with_one_kernel(target, rng, dtype, c
     assert kernel_for.cache_info().misses == 1
 
 
+def test_attention_masks_every_block_of_queries_where_it_should(rng):
+    k, v = random(rng, 2, 2, 300, 24), random(rng, 2, 2, 300, 16)
+    for queries, keys in [(5, 5), (64, 64), (128, 129), (129, 300), (300, 300)]:
+        q, cached = 8 * random(rng, 2, 6, queries, 24), (k[:, :, :keys], v[:, :, :keys])
+        assert_close(ops.attention(q, *cached, causal=True, target="cpu"), attention(q, *cached, True))
+
+
 @pytest.mark.parametrize("interleaved", [False, True])
 def test_rope_turns_pairs_by_their_position(target, rng, interleaved):
     x = random(rng, 2, 5, 3, 12).swapaxes(1, 2)

@@ -179,3 +179,20 @@ def test_terms_past_a_ragged_depth_are_skipped_only_if_both_operands_are_padding
     with np.errstate(invalid="ignore"):
         expected = (padded[0][:, None] * padded[1]).sum(-1)
     np.testing.assert_array_equal(tilery.compile(main, out_idx=[2])(a, b), expected)
+
+
+def test_short_vector_loops_share_their_inner_loops_and_a_chosen_maximum_is_one_instruction(rng):
+    @T.prim_func
+    def main(X: T.Tensor((50, 32)), Y: T.Tensor((32,))):
+        with T.Kernel(1, threads=1):
+            for j in T.Parallel(32):
+                top = T.alloc_var(T.float32, -1)
+                for i in range(50):
+                    top = T.if_then_else(X[i, j] > top, X[i, j], top)
+                Y[j] = top
+
+    kernel = tilery.compile(main, out_idx=[1], target="cpu -vector_bytes=32")
+    assert len(re.findall(r"top\w* = tl_max_ordered_float32x8\(", kernel.kernel_source)) == 4
+    x = rng.standard_normal((50, 32), np.float32)
+    x[::7, ::3], x[:, 5] = np.nan, np.nan
+    np.testing.assert_array_equal(kernel(x), np.fmax.reduce(x, initial=-1), strict=True)

@@ -1,10 +1,10 @@
 """Attention and rotary embedding, on (batch, heads, sequence, dim) arrays whose last axis is contiguous."""
 
 import tilery.language as T
+from tilery.ops.kernels.attention_cpu import by_panels
 
 # With this few queries, a key is used too seldom to repay its copy into a tile.
 _MOST_SINGLE_QUERIES = 4
-_CPU_TILE = (128, 128)
 _CPU_KEYS_AT_ONCE = 256
 
 
@@ -14,9 +14,7 @@ def _heads(name, shape, dtype):
 
 
 def _attention_tile(machine, dtype, dim, value_dim):
-    """The queries and keys of a tile, and the stages of the loop over keys. None if no tile fits."""
-    if not machine.is_gpu:
-        return (*_CPU_TILE, 2)
+    """The queries and keys of a GPU's tile, and the stages of the loop over keys. None if no tile fits."""
     for queries, keys, stages in [(64, 64, 2), (64, 32, 2), (32, 32, 1), (16, 16, 1), (8, 8, 1), (4, 4, 1)]:
         operands = (queries * dim + stages * keys * (dim + value_dim)) * dtype.bytes
         # Threads may exchange the weights, and the partial results of each row, through shared memory.
@@ -30,8 +28,8 @@ def attention(machine, dtype, dim, value_dim, causal):
     """An online softmax over the keys (Dao, "FlashAttention-2", 2023). `scale` is positive, in base 2."""
     batch, heads, kv_heads, queries, keys = T.dynamic("batch, heads, kv_heads, queries, keys")
     # Whole matrix instructions: what lies past the end of an axis reads as 0.
-    depth, width = (-(-each // 16) * 16 if machine.is_gpu else each for each in (dim, value_dim))
-    tile = _attention_tile(machine, dtype, depth, width)
+    depth, width = (-(-each // 16) * 16 for each in (dim, value_dim))
+    tile = _attention_tile(machine, dtype, depth, width) if machine.is_gpu else None
     chunk = machine.threads if machine.is_gpu else _CPU_KEYS_AT_ONCE
     # A finite start, so that a first tile whose scores are all -inf gives no NaN.
     lowest, hidden = T.min_value(T.float32), -T.infinity(T.float32)
@@ -47,7 +45,7 @@ def attention(machine, dtype, dim, value_dim, causal):
             k_tile = T.alloc_shared((block_n, depth), dtype)
             v_tile = T.alloc_shared((block_n, width), dtype)
             scores = T.alloc_fragment((block_m, block_n), T.float32)
-            is_narrow = machine.is_gpu and dtype != T.float32
+            is_narrow = dtype != T.float32
             weights = T.alloc_fragment((block_m, block_n), dtype) if is_narrow else scores
             sums = T.alloc_fragment((block_m, width), T.float32)
             largest = T.alloc_fragment((block_m,), T.float32)
@@ -144,10 +142,12 @@ def attention(machine, dtype, dim, value_dim, causal):
         scale: T.float32,
         y: T.Tensor((batch, heads, queries, value_dim), dtype),
     ):
-        if tile is None or queries <= _MOST_SINGLE_QUERIES:
+        if (machine.is_gpu and tile is None) or queries <= _MOST_SINGLE_QUERIES:
             by_queries(q, k, v, scale, y)
-        else:
+        elif machine.is_gpu:
             by_tiles(q, k, v, scale, y)
+        else:
+            by_panels(machine, q, k, v, scale, y, visible_keys)
 
     return attention
 

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from tilery.ir import Allocate, Bind, Body, Expr, For, If, Stmt, Var, build
+from tilery.ir import Allocate, Bind, Body, BufferStore, Expr, For, If, Stmt, Var, build
 from tilery.ir.traversal import defined_vars, free_vars, fresh_copy, substitute, walk
 
 # Eight sums hide the latency of two multiply-add units.
@@ -38,20 +38,35 @@ def in_tiers(loop: For) -> tuple[For, ...]:
              for c in range(n // 2 * 2, n): ...
     """
     tiers: list[For] = []
-    own, done = _own_vars(loop), loop.start
+    done = loop.start
     for ways in _WAYS:
-        group = build.var(loop.var.name)
-        copies: list[dict[Var, Expr]] = [
-            {var: Var(var.name, var.type) for var in own}
-            | {loop.var: build.call("add", build.call("mul", group, ways), way)}
-            for way in range(ways)
-        ]
         start, stop = (build.call("floordiv", bound, ways) for bound in (done, loop.stop))
-        tiers.append(
-            fresh_copy(For(group, start, stop, _interleaved(loop.body, own, copies), span=loop.span))
-        )
+        tiers.append(replace(jammed(loop, ways), start=start, stop=stop))
         done = build.call("mul", stop, ways)
     return (*tiers, replace(loop, start=done))
+
+
+def even_ways(loop: For) -> int:
+    """How many trips to run together with none left over, so that chains of inner loops overlap. Or 1."""
+    trips = build.as_int(loop.stop)
+    if not trips or not is_worth_jamming(loop):
+        return 1
+    own = {node.buffer for node in loop.body if isinstance(node, Allocate) and not node.buffer.shape}
+    inner = walk(tuple(node for node in loop.body if isinstance(node, For)))
+    chains = len(own & {node.buffer for node in inner if isinstance(node, BufferStore)})
+    return next((ways for ways in _WAYS if not trips % ways and 0 < ways * chains <= _WAYS[0]), 1)
+
+
+def jammed(loop: For, ways: int) -> For:
+    """The whole groups of `ways` trips."""
+    own, group = _own_vars(loop), build.var(loop.var.name)
+    copies: list[dict[Var, Expr]] = [
+        {var: Var(var.name, var.type) for var in own}
+        | {loop.var: build.call("add", build.call("mul", group, ways), way)}
+        for way in range(ways)
+    ]
+    stop = build.call("floordiv", loop.stop, ways)
+    return fresh_copy(For(group, loop.start, stop, _interleaved(loop.body, own, copies), span=loop.span))
 
 
 def _own_vars(loop: For) -> set[Var]:

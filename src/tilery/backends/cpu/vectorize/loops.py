@@ -11,7 +11,7 @@ from tilery.arith import Analyzer
 from tilery.backends.cpu.vectorize.cost import cost, trip_count
 from tilery.backends.cpu.vectorize.dependences import Reduction, find_reductions
 from tilery.backends.cpu.vectorize.expressions import SMALL_STRIDES, NotVectorizable
-from tilery.backends.cpu.vectorize.jam import in_tiers, is_worth_jamming
+from tilery.backends.cpu.vectorize.jam import even_ways, in_tiers, is_worth_jamming, jammed
 from tilery.backends.cpu.vectorize.statements import VectorStatements
 from tilery.backends.cpu.vectorize.transpose import as_transposes
 from tilery.backends.cpu.vectors import broadcast, is_prefetch, variable
@@ -129,6 +129,8 @@ class _Vectorizer(ScopedRewriter):
                 *self._jammed(main, is_widest=loop.start == _ZERO),
                 *(narrower or self._remainder(rest, lanes, known)),
             )
+        if not reductions and (ways := even_ways(main)) > 1:
+            main = jammed(main, ways)
         return (*self._accumulating(main, reductions, each.partials), *self._remainder(rest, lanes, known))
 
     def _jammed(self, main: For, *, is_widest: bool) -> Body:

@@ -1,0 +1,77 @@
+"""Attention for many queries on a CPU, transposed so that each lane of a vector owns a query.
+
+The softmax then sums nothing across a vector. A panel of queries is as wide as the micro-kernel of `T.gemm`,
+so the queries and the weights are packed as they lie, and keys and values need no packing at all.
+"""
+
+import tilery.language as T
+
+_BLOCK_QUERIES = 128
+_BLOCK_KEYS = 64
+
+
+@T.macro
+def by_panels(machine, q, k, v, scale, y, visible_keys):
+    """`visible_keys(query)` is how many keys it sees, and grows with `query`."""
+    (batch, heads, queries, dim), kv_heads, value_dim = q.shape, k.shape[1], v.shape[3]
+    width = machine.cpu.vector_registers // 8 * machine.lanes(T.float32)
+    block_m, block_n = _BLOCK_QUERIES, _BLOCK_KEYS
+    panels, blocks, group = block_m // width, T.ceildiv(queries, block_m), heads // kv_heads
+    hidden = -T.infinity(T.float32)
+
+    with T.Kernel(blocks * group, kv_heads, batch, threads=1) as (bx, kv_head, b):
+        q_rows = T.alloc_shared((width, dim), T.float32)
+        y_rows = T.alloc_shared((width, value_dim), T.float32)
+        q_tile = T.alloc_shared((panels, dim, width), T.float32)
+        k_tile = T.alloc_shared((block_n, dim), T.float32)
+        v_tile = T.alloc_shared((block_n, value_dim), T.float32)
+        scores = T.alloc_shared((block_n, width), T.float32)
+        sums = T.alloc_shared((panels, value_dim, width), T.float32)
+        largest = T.alloc_shared((panels, width), T.float32)
+        total = T.alloc_shared((panels, width), T.float32)
+        # The last queries see the most keys, so they start first.
+        first, head = (blocks - 1 - bx // group) * block_m, kv_head * group + bx % group
+        used = T.min(T.ceildiv(queries - first, width), panels)
+
+        for p in range(used):
+            T.copy(q[b, head, first + p * width, 0], q_rows)
+            for i, d in T.Parallel(width, dim):
+                q_tile[p, d, i] = q_rows[i, d] * scale
+            T.clear(sums[p, :, :])
+        T.clear(total)
+        # A finite start, so that a first tile whose scores are all -inf gives no NaN.
+        T.fill(largest, T.min_value(T.float32))
+        for step in range(T.ceildiv(visible_keys(first + block_m - 1), block_n)):
+            T.copy(k[b, kv_head, step * block_n, 0], k_tile)
+            T.copy(v[b, kv_head, step * block_n, 0], v_tile)
+            for p in range(used):
+                start = first + p * width
+                if step * block_n < visible_keys(start + width - 1):
+                    T.gemm(k_tile, q_tile[p, :, :], scores, clear_accum=True)
+                    if (step + 1) * block_n > visible_keys(start):
+                        for i in T.Parallel(width):
+                            seen = T.int32(visible_keys(start + i) - step * block_n)
+                            for j in range(block_n):
+                                scores[j, i] = T.if_then_else(T.int32(j) < seen, scores[j, i], hidden)
+                    for i in T.Parallel(width):
+                        top = T.alloc_var(T.float32, largest[p, i])
+                        for j in range(block_n):
+                            top = T.if_then_else(scores[j, i] > top, scores[j, i], top)
+                        rescale = T.exp2(largest[p, i] - top)
+                        weights = T.alloc_var(T.float32, 0)
+                        for j in range(block_n):
+                            weight = T.exp2(scores[j, i] - top)
+                            scores[j, i] = weight
+                            weights += weight
+                        for d in range(value_dim):
+                            sums[p, d, i] *= rescale
+                        largest[p, i], total[p, i] = top, total[p, i] * rescale + weights
+                    T.gemm(v_tile, scores, sums[p, :, :], transpose_A=True)
+        for p in range(used):
+            for i in T.Parallel(width):
+                share = 1 / total[p, i]
+                for d in range(value_dim):
+                    sums[p, d, i] *= share
+            for i, d in T.Parallel(width, value_dim):
+                y_rows[i, d] = sums[p, d, i]
+            T.copy(y_rows, y[b, head, first + p * width, 0])
