@@ -66,6 +66,8 @@ class DType(str):
     convert: ClassVar[Callable[[Any, DType], Any]]
 
     def __new__(cls, spec: object) -> DType:
+        if type(spec) is DType:
+            return spec
         name = _name_of(spec)
         if name in _instances:
             return _instances[name]
@@ -105,16 +107,16 @@ class DType(str):
 
     itemsize = bytes
 
-    @property
+    @functools.cached_property
     def is_float(self) -> bool:
         return self.kind == "float"
 
-    @property
+    @functools.cached_property
     def is_integer(self) -> bool:
         """Signed or unsigned; bool is neither."""
         return self.kind in ("int", "uint")
 
-    @property
+    @functools.cached_property
     def element(self) -> DType:
         return self if self.lanes == 1 else DType(self.rpartition("x")[0])
 
@@ -128,14 +130,14 @@ class DType(str):
     def with_lanes(self, lanes: int) -> DType:
         return self.element if lanes == 1 else DType(f"{self.element}x{lanes}")
 
-    @property
+    @functools.cached_property
     def max_value(self) -> int | float:
         """The largest finite value."""
         if self.is_float:
             return _SMALL_FLOATS.get(self.element) or float(np.finfo(self.numpy).max)
         return 1 if self.kind == "bool" else (1 << (self.bits - (self.kind == "int"))) - 1
 
-    @property
+    @functools.cached_property
     def min_value(self) -> int | float:
         """The least finite value."""
         if self.element == "float8_e8m0fnu":  # It holds only powers of two.
@@ -144,7 +146,7 @@ class DType(str):
             return -self.max_value
         return -(1 << (self.bits - 1)) if self.kind == "int" else 0
 
-    @property
+    @functools.cached_property
     def has_infinity(self) -> bool:
         return self.is_float and "fn" not in self.element
 
@@ -163,12 +165,17 @@ def _name_of(spec: object) -> str:
     elif spec is int or spec is float or spec is bool:
         name = spec.__name__
     elif isinstance(spec, np.dtype) or (isinstance(spec, type) and issubclass(spec, np.generic)):
-        name = np.dtype(spec).name
+        name = _numpy_name(np.dtype(spec))
     elif type(spec).__module__ == "torch":
         name = str(spec).removeprefix("torch.")
     else:
         raise CompileError(f"{spec!r} is not a dtype", hint='pass one such as T.float32 or "float32"')
     return _ALIASES.get(name, name)
+
+
+@functools.lru_cache
+def _numpy_name(dtype: np.dtype[Any]) -> str:
+    return dtype.name  # NumPy works it out anew each time, slowly.
 
 
 bool_ = DType("bool")

@@ -32,7 +32,7 @@ BATCH_SIZE = 200
 SHARE = (*range(20), 33, 54, 90, 498)  # The last ones have what planted bugs need, and the others lack.
 
 # The last compiler's optimiser takes longer than all the rest, so most programs do without it.
-WITHOUT_OPTIMISER = {"cpu": "-O0", "opencl": "-cl-opt-disable"}
+WITHOUT_OPTIMISER = {"cpu": "-O0", "opencl": "-cl-opt-disable", "cuda-sim": "-Xptxas -O0"}
 
 
 class Choices:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from functools import cache
 from itertools import product
 
 from tilery.arith.linear import Linear
@@ -19,6 +20,7 @@ from tilery.ir.traversal import map_children, walk
 Bounds = tuple[int, int]  # both ends included
 
 _NEGATED = {"lt": "ge", "le": "gt", "gt": "le", "ge": "lt", "eq": "ne", "ne": "eq"}
+_COMPUTED = frozenset({Var, Call, Cast, Select})
 # How many known inequalities one proof may chain.
 _PROOF_DEPTH = 3
 
@@ -32,6 +34,7 @@ def reads_memory(expr: Expr) -> bool:
     return any(isinstance(node, BufferLoad) for node in walk(expr))
 
 
+@cache
 def _limits(dtype: DType) -> Bounds:
     return int(dtype.min_value), int(dtype.max_value)
 
@@ -89,8 +92,8 @@ class Analyzer:
             case Call(op, (a, b)) if op in _NEGATED and not reads_memory(condition):
                 for fact in self._inequalities(op if holds else _NEGATED[op], a, b) or ():
                     self._learn_nonnegative(fact)
-                for cache in (self._derived_ranges, self._forms, self._simplified):
-                    cache.clear()
+                for known in (self._derived_ranges, self._forms, self._simplified):
+                    known.clear()
 
     def _learn_nonnegative(self, fact: Linear) -> None:
         if len(fact.terms) != 1:
@@ -110,13 +113,11 @@ class Analyzer:
         if not (self.is_exact(a) and self.is_exact(b)):
             return None
         excess = self.linear(a) - self.linear(b)
-        return {
-            "lt": [excess * -1 - 1],
-            "le": [excess * -1],
-            "gt": [excess - 1],
-            "ge": [excess],
-            "eq": [excess, excess * -1],
-        }[op]
+        if op == "eq":
+            return [excess, excess * -1]
+        if op in ("lt", "le"):
+            excess *= -1
+        return [excess - 1 if op in ("lt", "gt") else excess]
 
     # Proving
 
@@ -176,16 +177,16 @@ class Analyzer:
     def form_bounds(self, form: Linear) -> Bounds:
         low = high = form.constant
         for term, coefficient in form.terms.items():
-            ends = [end * coefficient for end in self._term_bounds(term)]
-            low, high = low + ends[coefficient < 0], high + ends[coefficient > 0]
+            ends = self._term_bounds(term)
+            low += ends[coefficient < 0] * coefficient
+            high += ends[coefficient > 0] * coefficient
         return low, high
 
     def _term_bounds(self, term: Expr) -> Bounds:
-        if term in self._ranges:
-            return self._ranges[term]
-        if term not in self._derived_ranges:
-            self._derived_ranges[term] = self._derive_bounds(term)
-        return self._derived_ranges[term]
+        found = self._ranges.get(term) or self._derived_ranges.get(term)
+        if found is None:
+            found = self._derived_ranges[term] = self._derive_bounds(term)
+        return found
 
     def _derive_bounds(self, term: Expr) -> Bounds:
         limits = _limits(term.dtype)
@@ -212,7 +213,7 @@ class Analyzer:
 
     def simplify(self, expr: Expr) -> Expr:
         """An equal expression, with its integer arithmetic simplified and known conditions decided."""
-        if isinstance(expr, Var | Call | Cast | Select) and expr.dtype.is_integer and expr.dtype.lanes == 1:
+        if type(expr) in _COMPUTED and expr.dtype.is_integer and expr.dtype.lanes == 1:
             form = self.linear(expr)
             simple = form.to_expr(expr.dtype)
             self._forms.setdefault(simple, form)

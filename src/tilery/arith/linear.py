@@ -12,7 +12,7 @@ from tilery.ir import Call, Expr, build
 _LONGEST_CHAIN = 24
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)  # Never changed, but a frozen one takes three times as long to make.
 class Linear:
     """`sum(coefficient * term) + constant`. No coefficient is zero; terms keep their order."""
 

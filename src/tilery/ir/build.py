@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from functools import reduce
+from functools import lru_cache, reduce
 
 import numpy as np
 
@@ -61,22 +61,28 @@ def var(name: str, dtype: DType = dtypes.int64) -> Var:
 
 def call(op: str, *operands: Operand) -> Expr:
     """Apply an operator whose arguments share a dtype. Python numbers take that of the expressions."""
-    dtype = next(operand.dtype for operand in operands if isinstance(operand, Expr))
-    args = tuple(operand if isinstance(operand, Expr) else const(operand, dtype) for operand in operands)
-    assert all(arg.dtype == dtype for arg in args), (op, args)
+    given = [operand.dtype for operand in operands if isinstance(operand, Expr)]
+    dtype = given[0]
+    assert given.count(dtype) == len(given), (op, operands)
+    args = tuple([operand if isinstance(operand, Expr) else const(operand, dtype) for operand in operands])
     result = dtypes.bool_.with_lanes(dtype.lanes) if INTRINSICS[op].result is Result.BOOL else dtype
     return fold(Call(op, args, result))
 
 
 def fold(node: Call) -> Expr:
-    constants = [arg for arg in node.args if isinstance(arg, Const)]
-    if len(constants) < len(node.args) or not evaluate.can_apply(node.op):
-        return node
-    value = evaluate.apply(node.op, [as_array(arg) for arg in constants], node.dtype.element)
+    for arg in node.args:
+        if type(arg) is not Const:
+            return node
+    return (evaluate.can_apply(node.op) and _folded(node.op, node.args, node.dtype)) or node
+
+
+@lru_cache(maxsize=4096)
+def _folded(op: str, constants: tuple[Const, ...], dtype: DType) -> Const | None:
+    value = evaluate.apply(op, [as_array(arg) for arg in constants], dtype.element)
     # A Python float cannot hold the payload of a NaN.
-    if node.op == "reinterpret" and node.dtype.is_float and value != value:
-        return node
-    return _from_array(value, node.dtype)
+    if op == "reinterpret" and dtype.is_float and value != value:
+        return None
+    return _from_array(value, dtype)
 
 
 def cast(value: Expr, dtype: DType) -> Expr:

@@ -25,6 +25,8 @@ from tilery.ir.nodes import (
 )
 from tilery.ir.traversal import Tree, walk
 
+_ACCESSING = frozenset({BufferLoad, AddressOf, BufferStore, Atomic, Copy, Fill, Gemm, Reduce, Scan})
+
 
 class Access(NamedTuple):
     node: Node
@@ -44,8 +46,6 @@ def own_accesses(node: Node) -> list[Access]:
         return [Access(node, node.buffer, node.indices, True, False)]
     if isinstance(node, AddressOf):
         return [Access(node, node.buffer, None, not node.writes, node.writes)]
-    if isinstance(node, Expr):
-        return []
     match node:
         case BufferStore() | Atomic():
             return [Access(node, node.buffer, node.indices, isinstance(node, Atomic), True)]
@@ -64,7 +64,7 @@ def own_accesses(node: Node) -> list[Access]:
 
 
 def accesses(tree: Tree) -> list[Access]:
-    return [access for node in walk(tree) for access in own_accesses(node)]
+    return [access for node in walk(tree) if type(node) in _ACCESSING for access in own_accesses(node)]
 
 
 def memory_read(tree: Tree) -> set[Var]:

@@ -46,9 +46,9 @@ class Node:
         return self is other
 
     def __eq__(self, other: Any) -> bool:
-        return self is other or (
-            type(self) is type(other) and hash(self) == hash(other) and self._key() == other._key()
-        )
+        if self is other or type(self) is not type(other):
+            return self is other
+        return (self._hash or hash(self)) == (other._hash or hash(other)) and self._key() == other._key()
 
     def __hash__(self) -> int:
         digest = self._hash
@@ -135,8 +135,7 @@ class Var(Expr):
     def __eq__(self, other: object) -> bool:
         return self is other
 
-    def __hash__(self) -> int:
-        return id(self)
+    __hash__ = object.__hash__
 
 
 @_node

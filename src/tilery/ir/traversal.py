@@ -11,6 +11,7 @@ from tilery.ir.nodes import (
     Atomic,
     Bind,
     Buffer,
+    BufferLoad,
     Call,
     Const,
     Expr,
@@ -35,6 +36,8 @@ def children(tree: Tree) -> list[Node]:
         return list(tree)
     if type(tree) is Call:
         return list(tree.args)
+    if type(tree) is BufferLoad:
+        return [tree.buffer, *tree.indices]
     found: list[Node] = []
     if type(tree) not in _LEAVES:
         for value in tree.fields():
@@ -73,20 +76,18 @@ def map_children(tree: _Tree, rule: Rule) -> _Tree:
         args = tuple(map(rule, tree.args))
         is_same = all(map(is_, args, tree.args))
         return tree if is_same else Call(tree.op, args, tree.type, span=tree.span)  # type: ignore[return-value]
-    return _map_value(tree, rule) if isinstance(tree, tuple) else _map_fields(tree, rule)  # type: ignore[no-any-return]
+    return _map_tuple(tree, rule) if isinstance(tree, tuple) else _map_fields(tree, rule)  # type: ignore[no-any-return]
 
 
 def _map_fields(node: Any, rule: Rule) -> Any:
     old = node.fields()
-    new = [_map_value(value, rule) for value in old]
+    new = [rule(value) if isinstance(value, Node) else _map_tuple(value, rule) for value in old]
     if all(map(is_, old, new)):
         return node
     return type(node)(*new, span=node.span)
 
 
-def _map_value(value: Any, rule: Rule) -> Any:
-    if isinstance(value, Node):
-        return rule(value)
+def _map_tuple(value: Any, rule: Rule) -> Any:
     if type(value) is not tuple or not value or not isinstance(value[0], Node):
         return value
     items: list[Node] = []
@@ -102,7 +103,7 @@ def rewrite(tree: _Tree, rule: Rule) -> _Tree:
     """Apply `rule` to every node, from the leaves up."""
 
     def visit(node: Node) -> Any:
-        return rule(map_children(node, visit))
+        return rule(node if type(node) in _LEAVES else map_children(node, visit))
 
     return map_children(tree, visit) if isinstance(tree, tuple) else visit(tree)
 
