@@ -37,6 +37,13 @@ class Span(NamedTuple):
         return linecache.getline(self.file, self.line).strip()
 
 
+def quote(span: Span | None) -> str:
+    """Where something happened, to follow it in a message."""
+    if span is None:
+        return ""
+    return f" at {span}" + (f" (`{span.text}`)" if span.text else "")
+
+
 def remember_lines(file: str, text: str) -> None:
     """Have the spans of `file` quote `text`, whether or not a file of that name holds it."""
     linecache.cache[file] = (len(text), None, [f"{line}\n" for line in text.split("\n")], file)

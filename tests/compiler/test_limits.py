@@ -132,6 +132,7 @@ _SLOW_COMPILER = """
 _LONG_WORK = {
     "compile": _SLOW_COMPILER.format("tilery.compile(func, target='cpu')"),
     "par_compile": _SLOW_COMPILER.format("tilery.par_compile([func], target='cpu')"),
+    "jit": _SLOW_COMPILER.format("tilery.jit(lambda: func, target='cpu').par_compile([()])"),
     "nvrtc": """
         import threading
         from tilery.drivers import nvrtc

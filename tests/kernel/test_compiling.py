@@ -93,3 +93,13 @@ def test_par_compile_keeps_the_order_and_the_enclosing_target(target):
     with pytest.raises(CompileError, match="position 3"):
         tilery.par_compile([programs.axpy(), programs.scale()], [3])
     assert tilery.par_compile([programs.axpy(), programs.scale()], [3], ignore_error=True)[1] is None
+
+
+def test_tilelangs_options_for_compiling_are_accepted(tmp_path):
+    hints = {"execution_backend": "tvm_ffi", "target_host": "llvm", "verbose": True, "target": "interpreter"}
+    keys = {key: 1 for key in tilery.PassConfigKey if key.startswith("tl.") and "safe_memory" not in key}
+    factory = tilery.jit(programs.scale, out_idx=1, debug_root_path=tmp_path, pass_configs=keys, **hints)
+    for kernel in (factory(), tilery.compile(programs.scale(), 1, pass_configs=keys, **hints)):
+        assert kernel(np.ones(8, np.float32)).tolist() == [2] * 8
+    for key in keys:
+        assert key == f"tl.{key.name[3:].lower()}"

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from tilery import dtypes
@@ -25,6 +25,10 @@ def split_assignments(words: Iterable[str], form: str) -> dict[str, str]:
             raise UsageError(f"{name} is given twice, as {found[name]} and as {text}")
         found[name] = text
     return found
+
+
+def as_words(values: Mapping[str, Any]) -> str:
+    return " ".join(f"{name}={value}" for name, value in values.items())
 
 
 def parse_values(words: Iterable[str]) -> dict[str, Any]:

@@ -58,9 +58,8 @@ def check_program(
 
     resources = kernel.resources
     assert resources is not None
-    assumed = " ".join(f"{name}={value}" for name, value in program.assumed.items())
     lines = [
-        f"{program.name} on {kernel.target}" + (f", assuming {assumed}" if assumed else ""),
+        program.heading(kernel),
         f"{resources.registers} registers, {resources.spill_bytes} bytes spilled, "
         f"{resources.shared_bytes} bytes of shared memory",
         *(f"remark: {remark}" for remark in kernel.remarks),

@@ -18,7 +18,7 @@ from tilery.cli.arguments import (
     choose_sizes,
     run_time_names,
 )
-from tilery.cli.assignments import parse_values, split_assignments
+from tilery.cli.assignments import as_words, parse_values, split_assignments
 from tilery.cli.npy import read_array
 from tilery.cli.reporting import UsageError, choices_hint
 from tilery.cli.user_files import load_kernel, running_user_code
@@ -44,6 +44,9 @@ class Program:
     files: Mapping[str, InputFile]
     arguments: Mapping[str, Any]  # the compile-time ones, and the constants
     edit: Edit | None = None  # of a kernel that the user's file has edited already
+
+    def heading(self, kernel: Kernel) -> str:
+        return f"{self.name} on {kernel.target}" + f", assuming {as_words(self.assumed)}" * bool(self.assumed)
 
     def compile(self, target: TargetLike) -> Kernel:
         kernel = compile(self.func, target=target, **self.options)

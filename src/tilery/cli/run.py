@@ -54,7 +54,7 @@ def run(
     inputs = make_inputs(program.func, positions, program.values, program.files, seed)
     results = _call(kernel, inputs, sanitize=sanitize)
 
-    lines = [_heading(program, kernel)]
+    lines = [f"ran {program.heading(kernel)}"]
     lines += [f"{name}: {array.dtype} {list(array.shape)}" for name, array in results.items()]
     lines += [f"remark: {remark}" for remark in kernel.remarks]
     data: dict[str, Any] = {
@@ -104,11 +104,6 @@ def compile_edited(program: Program, source: str | None, sanitize: bool = False)
         raise UsageError(error.message, hint=error.hint) from None
     kernel = program.compile(program.target)
     return kernel if edit is None else Kernel(with_edit(kernel.artifact, edit))
-
-
-def _heading(program: Program, kernel: Kernel) -> str:
-    assumed = " ".join(f"{name}={value}" for name, value in program.assumed.items())
-    return f"ran {program.name} on {kernel.target}" + (f", assuming {assumed}" if assumed else "")
 
 
 def _result_names(kernel: Kernel) -> list[str]:

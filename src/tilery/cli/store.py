@@ -10,6 +10,7 @@ from tilery import settings
 from tilery.cache import directory
 from tilery.cache.directory import DEBUG, KERNELS, RUNTIME, TUNING, StoredFile
 from tilery.cli.arguments import run_time_names
+from tilery.cli.assignments import as_words
 from tilery.cli.programs import prepare
 from tilery.cli.reporting import Report
 from tilery.errors import TileryError
@@ -77,5 +78,5 @@ def export(reference: str, assignments: Sequence[str], folder: Path, target: str
     dynamic = run_time_names(kernel.params)
     fixed = {name: value for name, value in program.assumed.items() if name not in dynamic}
     if fixed:
-        lines.append(f"It is compiled for {' '.join(f'{name}={value}' for name, value in fixed.items())}.")
+        lines.append(f"It is compiled for {as_words(fixed)}.")
     return Report("\n".join(lines), {**data, "assumed": fixed})

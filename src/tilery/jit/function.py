@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextvars
 import functools
 import inspect
 import os
@@ -20,8 +19,8 @@ from tilery.ir import PrimFunc
 from tilery.jit.keys import key_of
 from tilery.jit.styles import Eager, Factory, NotAFactory, Request, measure, style_of
 from tilery.kernel import Kernel, compile
+from tilery.kernel.compiling import compile_on_threads
 from tilery.language.diagnostics import describe, mistake
-from tilery.settings import usable_cores
 from tilery.targets import Target, TargetLike
 
 # Shortcuts are remade from the kernel cache in microseconds, so a full table is simply emptied.
@@ -226,15 +225,8 @@ def compile_each(
     num_workers: int | None = None,
     ignore_error: bool = False,
 ) -> list[Any]:
-    from concurrent.futures import ThreadPoolExecutor
-
-    def attempt(config: Mapping[str, Any] | Sequence[Any]) -> Kernel | None:
-        try:
-            return compile_one(**config) if isinstance(config, Mapping) else compile_one(*config)
-        except Exception:
-            if ignore_error:
-                return None
-            raise
+    def with_config(config: Mapping[str, Any] | Sequence[Any]) -> Kernel:
+        return compile_one(**config) if isinstance(config, Mapping) else compile_one(*config)
 
     listed = list(configs)
     for config in listed:
@@ -242,10 +234,7 @@ def compile_each(
             raise ArgumentError(
                 f"each config must be a dict of keywords or a tuple, but one is {describe(config)}"
             )
-    with ThreadPoolExecutor(num_workers or usable_cores(), "tilery-compile") as pool:
-        # The enclosing target belongs to this thread's context.
-        futures = [pool.submit(contextvars.copy_context().run, attempt, config) for config in listed]
-        return [future.result() for future in futures]
+    return compile_on_threads(with_config, listed, num_workers, (Exception,) if ignore_error else ())
 
 
 def _shortcut_key(form: Hashable, static: tuple[int, ...], values: tuple[Any, ...]) -> Hashable:

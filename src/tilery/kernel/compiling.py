@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextvars
 import numbers
 import shlex
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -95,24 +96,37 @@ def par_compile(
     **options: Any,
 ) -> list[Any]:
     """`compile` each program, on several threads. With `ignore_error`, one that fails gives None."""
+
+    def compile_one(program: Program) -> Kernel:
+        return compile(program, out_idx, execution_backend, resolved, *arguments, **options)
+
+    resolved = Target(target)  # here, so that a wrong one is an error even with `ignore_error`
+    return compile_on_threads(compile_one, funcs, num_workers, (TileryError,) if ignore_error else ())
+
+
+def compile_on_threads(
+    compile_one: Callable[[Any], Kernel],
+    items: Iterable[Any],
+    num_workers: int | None,
+    ignored: tuple[type[Exception], ...],
+) -> list[Any]:
+    """A kernel for each item, or None where compiling raises one of `ignored`."""
     from concurrent.futures import ThreadPoolExecutor
 
     from tilery.drivers.supervision import Supervisor, supervisor
 
-    resolved = Target(target)  # here, since the enclosing target is this thread's
-
-    def compile_one(program: Program) -> Kernel | None:
+    def attempt(item: Any) -> Kernel | None:
+        supervisor.set(tools)
         try:
-            return compile(program, out_idx, execution_backend, resolved, *arguments, **options)
-        except TileryError:
-            if ignore_error:
-                return None
-            raise
+            return compile_one(item)
+        except ignored:
+            return None
 
-    tools = Supervisor()
-    pool = ThreadPoolExecutor(num_workers or usable_cores(), "tilery-compile", supervisor.set, (tools,))
+    tools, pool = Supervisor(), ThreadPoolExecutor(num_workers or usable_cores(), "tilery-compile")
     try:
-        return list(pool.map(compile_one, funcs))
+        # The enclosing target belongs to this thread's context.
+        futures = [pool.submit(contextvars.copy_context().run, attempt, item) for item in items]
+        return [future.result() for future in futures]
     finally:  # After an error or an interrupt, the others need not finish.
         tools.stop()
         pool.shutdown(wait=False, cancel_futures=True)

@@ -52,6 +52,13 @@ def scope_named(name: object) -> Scope:
     return _SCOPES[name]
 
 
+def check_strides(extents: tuple[Expr, ...], steps: tuple[Expr, ...] | None, what: str) -> None:
+    if steps is not None and len(steps) != len(extents):
+        raise mistake(
+            f"{what} is given {len(extents)} sizes but {len(steps)} strides", "give one for each axis"
+        )
+
+
 def check_static(shape: tuple[Expr, ...], what: str) -> None:
     for size in shape:
         if build.as_int(size) is None:

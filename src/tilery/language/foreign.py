@@ -8,7 +8,7 @@ from tilery import dtypes, ir
 from tilery.ir import Buffer, Expr, PointerType, PrimType, Scope, Var, build
 from tilery.ir.externs import EXTERN, PURE_EXTERN, extern_name
 from tilery.ir.traversal import free_vars
-from tilery.language.allocation import make_view, new_buffer, shape_of, sizes
+from tilery.language.allocation import check_strides, make_view, new_buffer, shape_of, sizes
 from tilery.language.buffers import Array, Memory, suggested_name
 from tilery.language.declarations import define_parameter, is_pointer_annotation, signature_sizes
 from tilery.language.diagnostics import builtin, describe, here, mistake
@@ -52,10 +52,7 @@ def make_tensor(ptr: object, shape: object, dtype: object = "float32", strides: 
     what = "T.make_tensor"
     tracer, extents, element = current(what), shape_of(shape, what), element_dtype(dtype)
     steps = None if strides is None or strides in ((), []) else sizes(strides, "a stride")
-    if steps is not None and len(steps) != len(extents):
-        raise mistake(
-            f"{what} is given {len(extents)} sizes but {len(steps)} strides", "give one for each axis"
-        )
+    check_strides(extents, steps, what)
     if isinstance(ptr, Handle):
         declared = ptr.parameters[ptr.name]
         if isinstance(declared, Buffer):

@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 from tilery import dtypes, ir
 from tilery.ir import Expr, PointerType, PrimType, Scope, build
 from tilery.language import allocation, functions
+from tilery.language.allocation import check_strides
 from tilery.language.buffers import Array, Memory, Point, suggested_name
 from tilery.language.diagnostics import builtin, describe, here, mistake, unsupported
 from tilery.language.regions import region_of
@@ -146,10 +147,7 @@ def decl_buffer(
         pointer = _as_pointer(moved, PointerType(PrimType(element), ty.storage_scope)).expr
     if ty.storage_scope != Scope.GLOBAL:
         allocation.check_static(extents, what)
-    if steps is not None and len(steps) != len(extents):
-        raise mistake(
-            f"{what} is given {len(extents)} sizes but {len(steps)} strides", "give one for each axis"
-        )
+    check_strides(extents, steps, what)
     memory = pointer if isinstance(pointer, ir.Var) else tracer.bind(f"{name}_data", pointer)
     buffer = ir.Buffer(name, memory, element, extents, steps, span=here())
     tracer.emit(ir.DeclBuffer(buffer, span=buffer.span))

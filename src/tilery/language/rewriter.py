@@ -20,7 +20,6 @@ takes back what one arm bound before the other is traced, and marks what must no
 from __future__ import annotations
 
 import ast
-import copy
 import itertools
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
@@ -70,10 +69,10 @@ def rewrite(function: FunctionType, annotation_scope: dict[str, Any]) -> Functio
 def _compile(
     definition: Definition, file: str, flags: int, own_names: tuple[str, ...], free_names: tuple[str, ...]
 ) -> CodeType:
-    tree = copy.deepcopy(definition.tree)
+    tree = _copied(definition.tree)
     tree.body = _Rewriter(tree, own_names, definition.class_name).block(tree.body)
     tree.decorator_list, tree.args.defaults = [], []
-    tree.args.kwonlyargs.append(ast.arg(ACTIVATION))
+    tree.args.kwonlyargs.append(_at(ast.arg(ACTIVATION), tree))
     tree.args.kw_defaults = [None] * len(tree.args.kwonlyargs)
     # The definition is never run: these enclosing scopes only decide how its names are compiled.
     # It takes another name there, so that a call of its own name still means what it did.
@@ -84,11 +83,22 @@ def _compile(
         enclosing.body[0].name = "_" + definition.class_name  # Mangles alike, and hides no name.
         enclosing = enclosing.body[0]
     enclosing.body = [tree]
-    code: CodeType = compile(ast.fix_missing_locations(holder), file, "exec", flags, dont_inherit=True)
+    code: CodeType = compile(holder, file, "exec", flags, dont_inherit=True)
     codes = [code]
     while (code := codes.pop()).co_name != ACTIVATION:
         codes += nested_code(code)
     return code.replace(co_name=name, co_qualname=name)
+
+
+def _copied(value: Any) -> Any:
+    """As `copy.deepcopy` would give, in a fifth of the time."""
+    if type(value) is list:
+        return [_copied(item) for item in value]
+    if not isinstance(value, ast.AST):
+        return value
+    twin = ast.AST.__new__(type(value))
+    twin.__dict__.update({name: _copied(part) for name, part in vars(value).items()})
+    return twin
 
 
 def _at(node: _Node, origin: Any) -> _Node:
@@ -347,13 +357,15 @@ class _Rewriter(ast.NodeTransformer):
     # Control flow
 
     def visit_If(self, node: ast.If) -> list[ast.stmt]:
-        branch, between, after = self.temporary(), self.refresh(node), self.refresh(node)
+        branch, after = self.temporary(), self.refresh(node)
         statements: list[ast.stmt] = [
             _set(branch, _hook("branch", self.expr(node.test))),
             ast.If(_method(branch, "enters_then"), self.block(node.body), []),
         ]
         if node.orelse:
-            statements.append(ast.If(_method(branch, "enters_else"), between + self.block(node.orelse), []))
+            statements.append(
+                ast.If(_method(branch, "enters_else"), _copied(after) + self.block(node.orelse), [])
+            )
         return [*statements, ast.Expr(_method(branch, "close")), *after]
 
     def repeat(self, node: ast.For | ast.While, header: ast.expr) -> list[ast.stmt]:

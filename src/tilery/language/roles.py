@@ -8,7 +8,7 @@ from typing import Any
 
 from tilery import dtypes, ir
 from tilery.ir import build
-from tilery.ir.warps import WARP_SIZE
+from tilery.ir.warps import NAMED_BARRIERS, WARP_SIZE
 from tilery.language import functions
 from tilery.language.diagnostics import Traced, builtin, here, mistake
 from tilery.language.instructions import emit, in_kernel, in_range, issue
@@ -18,7 +18,6 @@ from tilery.language.tracer import Kind, current
 
 WARPS_PER_GROUP = 4
 GROUP_SIZE = WARP_SIZE * WARPS_PER_GROUP
-_NAMED_BARRIERS = 16
 
 
 def linear_thread(launch: ir.Launch) -> Scalar:
@@ -111,7 +110,7 @@ def ws(*warp_group_idx: object) -> Branch:
 def _named_barrier(what: str, op: str, barrier_id: object, thread_count: object) -> None:
     _, launch = in_kernel(what)
     most = 1024 if current(what).scopes else -(-math.prod(launch.threads) // WARP_SIZE) * WARP_SIZE
-    barrier = in_range(barrier_id, f"the barrier of {what}", 0, _NAMED_BARRIERS - 1)
+    barrier = in_range(barrier_id, f"the barrier of {what}", 0, NAMED_BARRIERS - 1)
     threads = in_range(thread_count, f"the thread count of {what}", WARP_SIZE, most, WARP_SIZE)
     emit(what, ir.Call(op, (barrier, threads), dtypes.int32, span=here()))
 
@@ -124,7 +123,7 @@ def sync_threads(barrier_id: object = None, arrive_count: object = None) -> None
         _named_barrier("T.sync_threads", "sync_named", 0 if barrier_id is None else barrier_id, arrive_count)
         return
     if barrier_id is not None:
-        in_range(barrier_id, "the barrier of T.sync_threads", 0, _NAMED_BARRIERS - 1)
+        in_range(barrier_id, "the barrier of T.sync_threads", 0, NAMED_BARRIERS - 1)
     tracer.emit(ir.Evaluate(ir.Call("sync_threads", (), dtypes.int32), span=here()))
 
 

@@ -6,7 +6,7 @@ import re
 from typing import Any, NamedTuple
 
 from tilery.errors import CompileError, Span
-from tilery.ir import AddressOf, Call, Copy, CopyMode, Evaluate, For, Gemm, If, Launch, Node, PrimFunc, While
+from tilery.ir import AddressOf, Call, Copy, CopyMode, Evaluate, Gemm, Launch, Node, PrimFunc
 from tilery.ir.ptx import INSTRUCTIONS, Instruction
 from tilery.ir.traversal import children, rewrite, walk
 from tilery.ir.waits import is_grid_barrier
@@ -81,10 +81,7 @@ def _check_grid_barriers(launch: Launch) -> None:
         return
     variance = Variance(launch)
     for node in walk(launch):
-        parts = (isinstance(node, If) and variance.varies(node.condition)) or (
-            isinstance(node, For | While) and variance.loop_diverges(node)
-        )
-        if parts and (barrier := next(filter(is_grid_barrier, walk(node)), None)):
+        if variance.parts_ways(node) and (barrier := next(filter(is_grid_barrier, walk(node)), None)):
             raise CompileError(
                 "T.sync_grid is under a condition that differs between threads",
                 hint="move it to where every thread of every block reaches it",

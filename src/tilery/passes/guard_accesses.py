@@ -7,9 +7,7 @@ from typing import Any
 
 from tilery.arith import Analyzer
 from tilery.ir import (
-    Allocate,
     Atomic,
-    Bind,
     Body,
     Buffer,
     BufferLoad,
@@ -23,6 +21,7 @@ from tilery.ir import (
     Select,
     build,
 )
+from tilery.passes.masking import masked_result
 from tilery.passes.scoped import ScopedRewriter
 
 
@@ -73,18 +72,5 @@ class _Guard(ScopedRewriter):
             return replace(node, indices=indices, value=self.visit(node.value, known))
         write = replace(node, indices=indices, value=self.visit(node.value, known.assuming(inside)))
         if isinstance(write, Atomic) and write.previous is not None:
-            return _guard_with_result(write, inside)
+            return masked_result(write, inside)
         return If(inside, (write,), span=node.span)
-
-
-def _guard_with_result(node: Atomic, inside: Expr) -> Body:
-    assert node.previous is not None
-    dtype, span = node.previous.dtype, node.span
-    result = build.buffer(f"{node.previous.name}_result", (), dtype, Scope.VAR)
-    old = build.var("old", dtype)
-    return (
-        Allocate(result, span=span),
-        BufferStore(result, (), build.const(0, dtype), span=span),
-        If(inside, (replace(node, previous=old), BufferStore(result, (), old, span=span)), span=span),
-        Bind(node.previous, BufferLoad(result, ()), span=span),
-    )

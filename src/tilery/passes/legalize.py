@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container
+from collections.abc import Container
 from typing import Any, TypeVar
 
 from tilery import dtypes
 from tilery.dtypes import DType
-from tilery.errors import CompileError, Span
-from tilery.ir import Atomic, Bind, Buffer, BufferLoad, BufferStore, Call, Cast, Expr, Node, Scope, build
+from tilery.ir import Atomic, Bind, BufferLoad, BufferStore, Call, Cast, Expr, Node, Scope, build
 from tilery.ir.atomics import updated
 from tilery.ir.intrinsics import INTRINSICS, Result
 from tilery.ir.traversal import Tree, rewrite, walk
@@ -20,16 +19,6 @@ _ORDERINGS = ("lt", "le", "gt", "ge")
 def is_narrow_float(dtype: DType) -> bool:
     """Such a value is held as its bits, and only ever moved or converted to and from float32."""
     return dtype.is_float and dtype.bits < 32
-
-
-def refuse_types(tree: _Tree, is_refused: Callable[[DType], bool], target: str, hint: str) -> _Tree:
-    span: Span | None = None
-    for node in walk(tree):
-        span = node.span or span
-        if isinstance(node, Expr | Buffer) and is_refused(node.dtype):
-            message = f"the {target} target does not support the dtype {node.dtype}"
-            raise CompileError(message, hint=hint, span=span)
-    return tree
 
 
 def legalize_arithmetic(tree: _Tree) -> _Tree:

@@ -83,9 +83,7 @@ def _written_by_some(body: Body, variance: Variance) -> set[Var]:
     """The memory that is stored to by fewer threads than allocate it."""
     found: set[Var] = set()
     for node in walk(body):
-        if (isinstance(node, If) and variance.varies(node.condition)) or (
-            isinstance(node, For | While) and variance.loop_diverges(node)
-        ):
+        if variance.parts_ways(node):
             found |= memory_written(node) - {
                 inner.buffer.data for inner in walk(node) if isinstance(inner, Allocate)
             }

@@ -84,13 +84,18 @@ def as_elements(op: ElementOp, variance: Variance) -> Body:
     """`as_loops`, or serial loops if each thread runs `op` for itself."""
     if not variance.varies(op) and not any(is_per_thread(access.buffer) for access in own_accesses(op)):
         return as_loops(op, Scope.SHARED)
+    return serially(as_loops(op))
 
-    def serially(node: Node) -> Node | Body:
+
+def serially(body: Body) -> Body:
+    """With a serial nest for each `Parallel` loop."""
+
+    def rule(node: Node) -> Node | Body:
         return (
             serial_nest(node.vars, node.extents, node.body, node.span) if isinstance(node, Parallel) else node
         )
 
-    return rewrite(as_loops(op), serially)
+    return rewrite(body, rule)
 
 
 def _with_span(node: Stmt, span: Span | None) -> Stmt:

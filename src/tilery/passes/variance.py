@@ -15,6 +15,7 @@ from tilery.ir import (
     For,
     If,
     Launch,
+    Node,
     Parallel,
     Section,
     Stmt,
@@ -52,6 +53,12 @@ class Variance:
         """Whether threads that enter `loop` together can part ways for the rest of an iteration."""
         header = (loop.start, loop.stop) if isinstance(loop, For) else loop.condition
         return self.varies(header) or self._jumps_apart(loop.body, False)
+
+    def parts_ways(self, node: Node) -> bool:
+        """Whether it is a branch or a loop that threads may take differently."""
+        if isinstance(node, If):
+            return self.varies(node.condition)
+        return isinstance(node, For | While) and self.loop_diverges(node)
 
     def _jumps_apart(self, body: Body, diverged: bool) -> bool:
         return any(

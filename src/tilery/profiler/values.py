@@ -9,10 +9,10 @@ import numpy as np
 
 from tilery.errors import ArgumentError
 from tilery.ir import evaluate
-from tilery.ir.build import as_array
 from tilery.ir.evaluate import Array
-from tilery.ir.nodes import BufferLoad, Call, Cast, Const, Expr, Select, Var
+from tilery.ir.nodes import BufferLoad, Expr, Var
 from tilery.ir.traversal import free_vars
+from tilery.ir.values import compute
 
 
 class UnknownValue(Exception):
@@ -23,17 +23,12 @@ def value_of(expr: Expr, known: Mapping[Var, Array], tensors: Mapping[Var, Array
     """`expr` for arrays of variables that broadcast together. `tensors` holds memory by its `data`."""
 
     def visit(node: Expr) -> Array:
+        return compute(node, look_up)
+
+    def look_up(node: Expr) -> Array:
         match node:
-            case Const():
-                return as_array(node)
             case Var() if node in known:
                 return evaluate.convert(known[node], node.dtype)
-            case Cast(value):
-                return evaluate.convert(visit(value), node.dtype)
-            case Select(condition, if_true, if_false):
-                return np.where(visit(condition), visit(if_true), visit(if_false))
-            case Call(op, args) if evaluate.can_apply(op):
-                return evaluate.apply(op, [visit(arg) for arg in args], node.dtype)
             case BufferLoad(buffer, indices) if tensors and buffer.data in tensors:
                 array = tensors[buffer.data]
                 # Not through a view of another shape or type.

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from itertools import pairwise
 
 from tilery.abi import KernelDefinition
 from tilery.backends.cfamily.printer import PREFIX, Code
@@ -12,7 +11,7 @@ from tilery.backends.cfamily.text import Names, comment, identifier, string_lite
 from tilery.backends.cpu import debugging
 from tilery.backends.cpu.fibers import text as fiber_text
 from tilery.backends.cpu.printer import CpuPrinter
-from tilery.backends.cpu.vectors import CACHE_LINE_BYTES
+from tilery.backends.cpu.scratch import place_tiles, scratch_bytes
 from tilery.backends.stamps import stamp
 from tilery.errors import Span
 from tilery.ir import (
@@ -22,7 +21,6 @@ from tilery.ir import (
     Bind,
     Body,
     Buffer,
-    BufferStore,
     Call,
     Evaluate,
     Expr,
@@ -38,7 +36,6 @@ from tilery.ir import (
 )
 from tilery.ir.effects import memory_written, prints
 from tilery.ir.intrinsics import INTRINSICS
-from tilery.ir.storage import is_per_thread
 from tilery.ir.traversal import free_vars, walk
 from tilery.targets.cpu import CpuModel
 
@@ -55,8 +52,6 @@ typedef struct tl_block {
 #endif
 """
 
-# A per-thread array up to this size is a C array, which the compiler can keep in registers.
-_LARGEST_STACK_ARRAY_BYTES = 512
 # A function of ours with one of these names would capture the calls that the C compiler makes.
 _LIBRARY_NAMES = {"memcpy", "memmove", "memset", "rint", "rintf", "fabs", "fabsf"}
 # And one with these would clash with <stdio.h>, which printing needs.
@@ -67,24 +62,6 @@ _LIBRARY_NAMES |= {op + suffix for op in INTRINSICS for suffix in ("", "f")}
 def symbol(definition: KernelDefinition) -> str:
     name = identifier(definition.options.kernel_name)
     return f"{name}_kernel" if name in _LIBRARY_NAMES else name
-
-
-def scratch_bytes(definition: KernelDefinition) -> Expr:
-    """In terms of the launch's arguments."""
-    return _place_tiles(definition.body)[1]
-
-
-def tiles_of(definition: KernelDefinition) -> list[tuple[str, int | None, int | None]]:
-    """The name, the offset and the size in bytes of each tile in scratch memory, where they are constant."""
-    if fiber_text.team_of(definition.body):
-        return []  # Its scratch memory moves as a whole.
-    offsets = _place_tiles(definition.body)[0]
-    buffers = (node.buffer for node in walk(definition.body) if isinstance(node, Allocate))
-    return [
-        (buffer.name, build.as_int(offsets[buffer.data]), build.as_int(_size_bytes(buffer)))
-        for buffer in buffers
-        if buffer.data in offsets
-    ]
 
 
 def emit_device(definitions: Sequence[KernelDefinition], cpu: CpuModel) -> str:
@@ -98,37 +75,6 @@ def emit_device(definitions: Sequence[KernelDefinition], cpu: CpuModel) -> str:
     helpers += fiber_text.SUPPORT * any(fiber_text.team_of(each.body) for each in definitions)
     helpers += debugging.BREAKABLE_SUPPORT * printer.prints_line_directives
     return f"{BLOCK_DECLARATION}\n{preludes}{helpers}{printer.take()}".rstrip() + "\n"
-
-
-def _size_bytes(buffer: Buffer) -> Expr:
-    element = (
-        4 * buffer.dtype.lanes
-        if buffer.dtype.kind == "bool" and buffer.dtype.lanes > 1
-        else buffer.dtype.bytes
-    )
-    size: Expr = build.index(element)
-    for extent in buffer.shape:
-        size = build.call("mul", build.cast(extent, size.dtype), size)
-    return size
-
-
-def _is_on_stack(buffer: Buffer) -> bool:
-    return (
-        is_per_thread(buffer)
-        and build.call("le", _size_bytes(buffer), _LARGEST_STACK_ARRAY_BYTES) == build.TRUE
-    )
-
-
-def _place_tiles(func: PrimFunc) -> tuple[dict[Var, Expr], Expr]:
-    """Where each tile lies in a worker's scratch memory, and how much of that there must be."""
-    offsets: dict[Var, Expr] = {}
-    end: Expr = build.index(0)
-    for node in walk(func):
-        if isinstance(node, Allocate) and not _is_on_stack(node.buffer):
-            offsets[node.buffer.data] = end
-            padded = build.call("add", _size_bytes(node.buffer), CACHE_LINE_BYTES - 1)
-            end = build.call("add", end, build.call("bit_and", padded, -CACHE_LINE_BYTES))
-    return offsets, end
 
 
 def _is_variable(var: Var) -> bool:
@@ -145,7 +91,6 @@ class _DevicePrinter(CpuPrinter):
         self._section_prefix = "tl_"
         self._sections: dict[Section, str] = {}
         self._by_reference: set[Var] = set()
-        self._declared_by_store: set[Var] = set()
         self._accessed: Buffer | None = None
         self._breakable: Span | None = None  # the line that the current body can stop at already
 
@@ -155,7 +100,7 @@ class _DevicePrinter(CpuPrinter):
         self.prints_line_directives = definition.options.debug_symbols
         # A profile then says whose section it shows.
         self._section_prefix = f"tl_{symbol(definition)}_" if self.prints_line_directives else "tl_"
-        self._offsets, self._scratch_bytes = _place_tiles(func)
+        self._offsets, self._scratch_bytes = place_tiles(func)
         # Inner ones first, since C wants a function defined before it is called.
         self._define_sections(launch.body)
         self.names.enter()
@@ -254,10 +199,7 @@ class _DevicePrinter(CpuPrinter):
     # Statements
 
     def statements(self, body: Body) -> None:
-        for node, following in pairwise(body):
-            match node, following:
-                case Allocate(buffer), BufferStore(stored) if stored == buffer and _is_variable(buffer.data):
-                    self._declared_by_store.add(buffer.data)
+        self.declare_by_stores(body)
         outer, self._breakable = self._breakable, self.span
         super().statements(body)
         self._breakable = outer
@@ -269,9 +211,6 @@ class _DevicePrinter(CpuPrinter):
         match node:
             case Allocate(buffer) if buffer.data in self._declared_by_store:
                 pass
-            case BufferStore(buffer, _, value) if buffer.data in self._declared_by_store:
-                self._declared_by_store.remove(buffer.data)
-                self.line(f"{self.type_name(buffer.dtype)} {self.declare(buffer.data)} = {self.expr(value)};")
             case Bind(Var(_, PointerType(element)) as var, Call("reinterpret", (address,))):
                 pointer, text = f"{self.type_name(element.dtype)} *", self.code(address).within(PREFIX)
                 self.line(f"{pointer}{self.declare(var)} = ({pointer}){text};")

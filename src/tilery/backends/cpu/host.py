@@ -5,16 +5,16 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 
 from tilery.abi import KernelDefinition
-from tilery.abi.dlpack import type_code
 from tilery.abi.plan import AllocateOutput, CheckSize, Dispatch, Plan, ReadSize, Require
 from tilery.backends.cfamily.printer import EQUALITY, PREFIX
 from tilery.backends.cfamily.text import Names, comment, string_literal
-from tilery.backends.cpu.device import scratch_bytes, symbol
+from tilery.backends.cpu.device import symbol
 from tilery.backends.cpu.fibers.text import Team, team_of
 from tilery.backends.cpu.legalize import legalize_host
-from tilery.backends.cpu.printer import CpuPrinter
+from tilery.backends.cpu.printer import CpuPrinter, dlpack_dtype
 from tilery.backends.cpu.runtime.library import source
 from tilery.backends.cpu.runtime.shim import ENTRY_SYMBOL
+from tilery.backends.cpu.scratch import scratch_bytes
 from tilery.backends.plan_text import tensor_text
 from tilery.ir import Allocate, Assert, Buffer, Expr, Stmt, Var, build
 from tilery.ir.storage import element_strides
@@ -34,10 +34,6 @@ def emit_host(
     helpers = printer.helper_source().removeprefix("#include <stdint.h>\n\n")
     fibers = f"{source('fibers.h')}\n" * any(team_of(each.body) for each in definitions)
     return f"{source('entry.h')}\n{source('checks.h')}\n{fibers}{helpers}{printer.take()}"
-
-
-def _dtype(buffer: Buffer) -> str:
-    return f"{{{type_code(buffer.dtype)}, {buffer.dtype.bits}, 1}}"
 
 
 class _HostPrinter(CpuPrinter):
@@ -167,7 +163,7 @@ class _HostPrinter(CpuPrinter):
         name = self.declare(param.data)
         tensor = self._tensors[position] = self.names.take(f"{name}_tensor")
         self.line(f"const DLTensor *{tensor} = {pointer};")
-        layout = f"(DLDataType){_dtype(param)}, {len(param.shape)}, {int(param.strides is None)}"
+        layout = f"(DLDataType){dlpack_dtype(param.dtype)}, {len(param.shape)}, {int(param.strides is None)}"
         self._refuse_if(f"!{self._services}->tensor_is({tensor}, {layout})", self._expectation(position))
         self.line(f"{kind} *{name} = tl_tensor_data({tensor});")
 
@@ -229,7 +225,7 @@ class _HostPrinter(CpuPrinter):
         shape, strides = (
             f"(int64_t[]){self._braced(sizes)}" if sizes else "0" for sizes in (buffer.shape, buffer.strides)
         )
-        layout = f"{len(buffer.shape)}, {_dtype(buffer)}, {shape}, {strides}"
+        layout = f"{len(buffer.shape)}, {dlpack_dtype(buffer.dtype)}, {shape}, {strides}"
         self.line(f"DLTensor {tensor} = {{0, {{TL_DEVICE_CPU}}, {layout}}};")
         self._serve(service, str(key), f"&{tensor}")
         self.line(f"{self.type_name(buffer.dtype)} *{name} = {tensor}.data;")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 
 from tilery import dtypes
+from tilery.abi.dlpack import type_code
 from tilery.backends.cfamily.printer import BIT_AND, BIT_OR, PREFIX, Code, CPrinter, bits_of, infix
 from tilery.backends.cpu.helpers import CpuHelpers
 from tilery.dtypes import DType
@@ -108,3 +109,8 @@ class CpuPrinter(CPrinter):
             case "store" | "store_masked":
                 return self.apply(op, args[1].dtype, *args)
         return self.apply(op, args[0].dtype, *args)
+
+
+def dlpack_dtype(dtype: DType) -> str:
+    """The initialiser of a `DLDataType`."""
+    return f"{{{type_code(dtype)}, {dtype.bits}, 1}}"

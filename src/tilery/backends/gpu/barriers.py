@@ -38,9 +38,10 @@ from tilery.ir import (
     build,
 )
 from tilery.ir.traversal import map_children, walk
+from tilery.ir.warps import NAMED_BARRIERS
 from tilery.passes.simplify import escaping_jumps, is_index_arithmetic
 
-_NAMED_BARRIERS = range(1, 16)
+_FREE_BARRIERS = range(1, NAMED_BARRIERS)
 
 
 def insert_barriers(
@@ -95,7 +96,7 @@ class _Inserter:
             for node in nodes
             if type(node) is Call and node.op in ("sync_named", "arrive_named")
         }
-        self._free_names = [name for name in _NAMED_BARRIERS if name not in taken]
+        self._free_names = [name for name in _FREE_BARRIERS if name not in taken]
         # A block reserves all ids up to its highest. But ids that users compute count from the low end too.
         self._free_names.sort(reverse=None in taken)
         self._barriers = {groups.whole_block(launch): Call("sync_threads", (), dtypes.int32)}
@@ -167,7 +168,7 @@ class _Inserter:
         if group not in self._barriers:
             if not self._free_names:
                 raise CompileError(
-                    f"this kernel needs more than {len(_NAMED_BARRIERS)} named barriers",
+                    f"this kernel needs more than {len(_FREE_BARRIERS)} named barriers",
                     hint="use fewer different ranges of threads, or fewer ids in T.sync_threads",
                     span=span,
                 )

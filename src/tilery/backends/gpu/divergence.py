@@ -34,6 +34,7 @@ from tilery.ir import (
 )
 from tilery.ir.intrinsics import has_effect
 from tilery.ir.traversal import Tree, free_vars, walk
+from tilery.passes.masking import masked_result
 from tilery.passes.simplify import escaping_jumps
 from tilery.passes.variance import Variance
 
@@ -92,11 +93,11 @@ class Converger:
     def _statement(self, node: Stmt, active: Expr, loop: _Loop | None, path: Expr = build.TRUE) -> Body:
         match node:
             case Bind(var, value) if has_effect(value):
-                inner = build.var(var.name, var.dtype)
-                return self._through_variable(replace(node, var=inner), inner, var, active)
+                self._masked_vars.add(var)
+                return masked_result(node, active)
             case Atomic(previous=Var() as var):
-                inner = build.var(var.name, var.dtype)
-                return self._through_variable(replace(node, previous=inner), inner, var, active)
+                self._masked_vars.add(var)
+                return masked_result(node, active)
             case Bind(var, value) if not self._is_harmless(value):
                 self._masked_vars.add(var)
                 return (replace(node, value=_masked(active, value)),)
@@ -118,12 +119,6 @@ class Converger:
         return not reads_memory(value) and not any(
             isinstance(node, Call) and node.op == "check_index" for node in walk(value)
         )
-
-    def _through_variable(self, node: Stmt, inner: Var, var: Var, active: Expr) -> Body:
-        cell, declaration = _variable(f"{var.name}_cell", build.const(0, var.dtype))
-        self._masked_vars.add(var)
-        assignment = _when(active, (node, BufferStore(cell, (), inner)))
-        return (*declaration, *assignment, Bind(var, BufferLoad(cell, ()), span=node.span))
 
     def _branches(self, node: If, active: Expr, loop: _Loop | None) -> Body:
         arms = [(node.condition, node.then_body), (build.call("not", node.condition), node.else_body)]

@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tilery.ir import Call, Cast, Const, Expr, If, Launch, Node, PrimFunc, Select, Stmt, Var, build, evaluate
+from tilery.ir import Expr, If, Launch, Node, PrimFunc, Stmt, Var, build, evaluate
 from tilery.ir.clusters import linear_thread as linear_thread
 from tilery.ir.traversal import map_children
+from tilery.ir.values import compute
 from tilery.passes.variance import Variance
 
 
@@ -43,23 +44,8 @@ def thread_indices(launch: Launch) -> dict[Var, evaluate.Array]:
 
 def computed(value: Expr, known: Mapping[Var, evaluate.Array]) -> evaluate.Array | None:
     """`value`, if it depends on the `known` variables alone."""
-
-    def compute(node: Expr) -> evaluate.Array:
-        match node:
-            case Var():
-                return known[node]
-            case Const():
-                return build.as_array(node)
-            case Cast(operand):
-                return evaluate.convert(compute(operand), node.dtype)
-            case Select(condition, if_true, if_false):
-                return np.where(compute(condition), compute(if_true), compute(if_false))
-            case Call(op, args) if evaluate.can_apply(op):
-                return evaluate.apply(op, [compute(arg) for arg in args], node.dtype)
-        raise KeyError(node)
-
     try:
-        return compute(value)
+        return compute(value, known.__getitem__)  # type: ignore[arg-type]
     except KeyError:
         return None
 

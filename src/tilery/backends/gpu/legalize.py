@@ -10,9 +10,11 @@ from tilery import dtypes
 from tilery.arith import Analyzer
 from tilery.backends.gpu.model import GpuModel
 from tilery.dtypes import DType
+from tilery.errors import CompileError
 from tilery.ir import (
     AddressOf,
     Atomic,
+    Buffer,
     BufferLoad,
     BufferStore,
     Call,
@@ -24,15 +26,24 @@ from tilery.ir import (
     Scope,
     build,
 )
-from tilery.passes.legalize import legalize_arithmetic, lower_private_atomics, refuse_types
+from tilery.ir.traversal import walk
+from tilery.passes.legalize import legalize_arithmetic, lower_private_atomics
 from tilery.passes.scoped import ScopedRewriter
 
 _OVERFLOWING = ("add", "sub", "mul", "neg", "shl")
 
 
 def refuse_vector_types(func: PrimFunc, model: GpuModel) -> PrimFunc:
-    hint = "use a scalar dtype: the compiler widens accesses by itself"
-    return refuse_types(func, lambda dtype: dtype.lanes > 1, model.name, hint)
+    span = func.span
+    for node in walk(func):
+        span = node.span or span
+        if isinstance(node, Expr | Buffer) and node.dtype.lanes > 1:
+            raise CompileError(
+                f"the {model.name} target does not support the dtype {node.dtype}",
+                hint="use a scalar dtype: the compiler widens accesses by itself",
+                span=span,
+            )
+    return func
 
 
 def wrap_data_arithmetic(func: PrimFunc) -> PrimFunc:

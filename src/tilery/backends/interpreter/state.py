@@ -12,7 +12,7 @@ from tilery.backends.interpreter.independence import Sharing
 from tilery.backends.interpreter.memory import Storage, View
 from tilery.backends.interpreter.races import Grid, IterationLog
 from tilery.backends.interpreter.values import Lanes, Mask, Taint, Value
-from tilery.errors import KernelError, Span
+from tilery.errors import KernelError, Span, quote
 from tilery.ir.nodes import Buffer, Call, Var
 
 if TYPE_CHECKING:
@@ -65,9 +65,7 @@ class Block:
         if taint is None or not (number := int(np.max(taint * mask))):
             return
         span, name = list(self.run.fresh_reads)[number - 1]
-        where = ""
-        if self.span is not None and self.span != span:
-            where = f" at {self.span}" + (f" (`{self.span.text}`)" if self.span.text else "")
+        where = "" if self.span == span else quote(self.span)
         if name == ABSENT_LANE:
             raise KernelError(
                 f"this shuffle reads a lane that takes no part in it, and {role}{where} depends on it",

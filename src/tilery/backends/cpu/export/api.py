@@ -8,10 +8,9 @@ from string import Template
 from typing import NamedTuple
 
 from tilery.abi import Plan
-from tilery.abi.dlpack import type_code
 from tilery.backends.cfamily.text import Names, comment, string_literal
 from tilery.backends.cpu.legalize import legalize_host
-from tilery.backends.cpu.printer import CpuPrinter
+from tilery.backends.cpu.printer import CpuPrinter, dlpack_dtype
 from tilery.backends.plan_text import tensor_text
 from tilery.ir import Bind, Buffer, Expr, Var, build
 from tilery.ir.traversal import free_vars
@@ -80,10 +79,6 @@ def _describe(plan: Plan, position: int) -> str:
     return comment(f"{position}  {param.name}: {text}").removeprefix("/* ").removesuffix(" */")
 
 
-def _dtype(param: Buffer | Var) -> str:
-    return f"{{{type_code(param.dtype)}, {param.dtype.bits}, 1}}"
-
-
 class _ApiPrinter(CpuPrinter):
     def __init__(self, plan: Plan, cpu: CpuModel) -> None:
         super().__init__(cpu, "tl_api_")
@@ -97,7 +92,13 @@ class _ApiPrinter(CpuPrinter):
         for position, param in enumerate(plan.params):
             rank = len(param.shape) if isinstance(param, Buffer) else -1
             output = plan.outputs.index(position) + 1 if position in plan.outputs else 0
-            fields = (string_literal(param.name), _dtype(param), rank, int(position in self._written), output)
+            fields = (
+                string_literal(param.name),
+                dlpack_dtype(param.dtype),
+                rank,
+                int(position in self._written),
+                output,
+            )
             self.line(f"    {{{', '.join(map(str, fields))}}},")
         self.line("};")
         features = string_literal(f" {' '.join(sorted(cpu.features))} ")
@@ -157,7 +158,7 @@ class _ApiPrinter(CpuPrinter):
         shape = self._sizes(f"{buffer.name}_extent", buffer.shape)
         strides = self._sizes(f"{buffer.name}_stride", buffer.strides or ())
         name, data = self.names.take(f"{buffer.name}_tensor"), self.name(buffer.data)
-        layout = f"{len(buffer.shape)}, {_dtype(buffer)}, {shape}, {strides}"
+        layout = f"{len(buffer.shape)}, {dlpack_dtype(buffer.dtype)}, {shape}, {strides}"
         self.line(f"DLTensor {name} = {{(void *){data}, {{TL_DEVICE_CPU}}, {layout}}};")
         return f"&{name}"
 

@@ -37,6 +37,7 @@ from tilery.ir.build import call
 from tilery.ir.clusters import block_rank
 from tilery.ir.traversal import Tree, rewrite, walk
 from tilery.ir.waits import is_polling, only_waits
+from tilery.ir.warps import NAMED_BARRIERS
 from tilery.passes.tile_loops import bind_loaded_operands, element_at, serial_nest, staging_region
 
 _IDLE = frozenset(
@@ -44,7 +45,6 @@ _IDLE = frozenset(
     """.split()  # noqa: SIM905
 )
 _WAITS = ("mbarrier_wait", "sync_named", "cluster_wait", "sync_grid")
-_NAMED_BARRIERS = 16
 # Of a row that `barrier_count` is given: the arrivals so far, how often they were complete, and a spare.
 _ROUNDS, _USES = 1, 2
 
@@ -151,8 +151,8 @@ class Signals:
                     "barrier_update_each", barrier, count, "arrive" in op, expected, span=span
                 )
             case "sync_named" | "arrive_named":
-                is_barrier = build.all_of([call("ge", args[0], 0), call("lt", args[0], _NAMED_BARRIERS)])
-                row = call("add", _wide(args[0]), table.rows("named", _NAMED_BARRIERS))
+                is_barrier = build.all_of([call("ge", args[0], 0), call("lt", args[0], NAMED_BARRIERS)])
+                row = call("add", _wide(args[0]), table.rows("named", NAMED_BARRIERS))
                 check = Assert(is_barrier, "a named barrier is a number from 0 to 15", span=span)
                 arrive = effect("barrier_count_each", table.address(row), _wide(args[1]), span=span)
                 if op == "arrive_named":

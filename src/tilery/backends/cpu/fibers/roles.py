@@ -218,17 +218,14 @@ class Gatherer:
             node = While(build.TRUE, (test, *node.body), span=node.span)
         if isinstance(node, Parallel):
             return self._between_meetings(self._dealt(node, threads), threads, node)
-        parts_ways = (isinstance(node, If) and variance.varies(node.condition)) or (
-            isinstance(node, For | While) and variance.loop_diverges(node)
-        )
-        if parts_ways and (is_divided or self._interferes(node, variance)):
+        if variance.parts_ways(node) and (is_divided or self._interferes(node, variance)):
             raise CompileError(
                 "on the CPU, threads of several roles cannot share memory under a condition that differs "
                 "among them and depends on data",
                 hint="choose roles by the thread index alone, as T.ws does, and put this inside one",
                 span=node.span,
             )
-        if parts_ways:
+        if variance.parts_ways(node):
             stays = not may_wait(node) and not escaping_jumps(node)
             return self._between_meetings((node,), threads, node) if stays else (node,)
         reads, node = self._with_operands_read(node, threads)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from tilery.backends.cfamily.text import string_literal
 from tilery.backends.cpu.fibers.state import REASONS, Reason
+from tilery.errors import quote
 from tilery.ir import Allocate, Call, Evaluate, Launch, PrimFunc, build
 from tilery.ir.traversal import walk
 
@@ -55,9 +56,8 @@ def team_of(func: PrimFunc) -> Team | None:
         if isinstance(node, Evaluate) and node.call.op == "fiber_stop":
             number, reason, first, count = build.static_ints(node.call.args)
             span = node.span or launch.span
-            where = f" at {span}" + (f" (`{span.text}`)" if span.text else "") if span else ""
             who = f"threads {first} to {first + count - 1}"
-            texts = who, f" wait{where} for {REASONS[Reason(reason)]}", span.file if span else ""
+            texts = who, f" wait{quote(span)} for {REASONS[Reason(reason)]}", span.file if span else ""
             is_cause = reason not in (Reason.ROLES, Reason.CLUSTER, Reason.GRID)
             places[number] = (
                 f"{{{', '.join(map(string_literal, texts))}, {span.line if span else 0}, {is_cause:d}}}"

@@ -10,7 +10,8 @@ from tilery.abi import Artifact
 from tilery.backends import Sources
 from tilery.backends.cfamily.text import without_comments
 from tilery.backends.cpu import edited
-from tilery.backends.cpu.device import symbol, tiles_of
+from tilery.backends.cpu.device import symbol
+from tilery.backends.cpu.scratch import tiles_of
 from tilery.backends.cpu.toolchain import kernel_flags, neighbouring_headers, usable_flags
 from tilery.drivers.c_compiler import BuildError, CCompiler, find_c_compiler, system_c_compilers
 from tilery.errors import TargetError

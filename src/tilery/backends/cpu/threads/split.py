@@ -42,11 +42,12 @@ from tilery.ir.effects import accesses, commute, memory_read, own_accesses
 from tilery.ir.storage import is_per_thread
 from tilery.ir.traversal import fresh_copy, map_children, rewrite, walk
 from tilery.passes.jumps import jumps_to_flags
+from tilery.passes.masking import masked_result
 from tilery.passes.remarks import remark
 from tilery.passes.scoped import analyzer_for, inside, throughout
 from tilery.passes.simplify import escaping_jumps, simplify_body
 from tilery.passes.strides import cheapest_last, stride
-from tilery.passes.tile_loops import ElementOp, as_loops, serial_nest
+from tilery.passes.tile_loops import ElementOp, as_loops, serial_nest, serially
 from tilery.passes.variance import Variance
 
 _ZERO = build.index(0)
@@ -81,11 +82,6 @@ def split_threads(func: PrimFunc) -> PrimFunc:
 def _lower_per_thread_ops(body: Body, variance: Variance | None) -> Body:
     """Turn into serial loops the tile operations that each thread does by itself."""
 
-    def serial(node: Node) -> Any:
-        return (
-            serial_nest(node.vars, node.extents, node.body, node.span) if isinstance(node, Parallel) else node
-        )
-
     def rule(node: Node) -> Any:
         match node:
             case Evaluate(call) if call.op == "sync_threads":
@@ -101,7 +97,7 @@ def _lower_per_thread_ops(body: Body, variance: Variance | None) -> Body:
             if any(is_per_thread(access.buffer) for access in own_accesses(node)) or (
                 variance and variance.varies(node)
             ):
-                return rewrite(as_loops(node), serial)
+                return serially(as_loops(node))
         return node
 
     return rewrite(body, rule)
@@ -149,16 +145,8 @@ class _Splitter:
         match node:
             case Bind(var, value):
                 return (replace(node, value=build.select(mask, value, build.const(0, var.dtype))),)
-            case Atomic(previous=Var() as previous):
-                result, old = build.buffer(previous.name, (), previous.dtype, Scope.VAR), replace(previous)
-                taken = (replace(node, previous=old), BufferStore(result, (), old))
-                zero = BufferStore(result, (), build.const(0, previous.dtype))
-                return (
-                    Allocate(result),
-                    zero,
-                    If(mask, taken, span=node.span),
-                    Bind(previous, BufferLoad(result, ())),
-                )
+            case Atomic(previous=Var()):
+                return masked_result(node, mask)
         return (If(mask, (node,), span=node.span),)
 
     def _variable(self, name: str, dtype: dtypes.DType) -> Buffer:

@@ -14,7 +14,7 @@ from tilery.backends.interpreter.concurrent.team import Member, Wait, thread_nam
 from tilery.backends.interpreter.races import Grid
 from tilery.errors import KernelError
 from tilery.ir.evaluate import Array
-from tilery.ir.warps import WARP_SIZE
+from tilery.ir.warps import NAMED_BARRIERS, WARP_SIZE
 
 
 @dataclass(eq=False)
@@ -73,11 +73,11 @@ def sync_warps(member: Member, masks: Array, orders_memory: bool = True) -> Wait
 
 
 def arrive_named(member: Member, barrier: int, count: int, waits: bool) -> Wait | None:
-    if not 0 <= barrier < 16 or count < WARP_SIZE or count % WARP_SIZE:
+    if not 0 <= barrier < NAMED_BARRIERS or count < WARP_SIZE or count % WARP_SIZE:
         raise KernelError(
             f"there is no named barrier {barrier} for {count} threads",
             kind="deadlock",
-            hint=f"pass a barrier from 0 to 15, and a multiple of {WARP_SIZE} threads",
+            hint=f"pass a barrier from 0 to {NAMED_BARRIERS - 1}, and a multiple of {WARP_SIZE} threads",
         )
     gates, rest = [], np.flatnonzero(member.running)
     while len(rest):

@@ -9,10 +9,10 @@ import numpy as np
 
 from tilery.backends.interpreter import pointers
 from tilery.backends.interpreter.concurrent.clocks import NEVER, Event, joined
-from tilery.backends.interpreter.concurrent.team import Member, Wait, quote
+from tilery.backends.interpreter.concurrent.team import Member, Wait
 from tilery.backends.interpreter.concurrent.watch import Transfer, Watch, visit
 from tilery.backends.interpreter.state import Block
-from tilery.errors import KernelError, Span
+from tilery.errors import KernelError, Span, quote
 from tilery.ir.evaluate import Array
 from tilery.ir.nodes import Scope, Var
 

@@ -17,14 +17,14 @@ from tilery.backends.interpreter.concurrent import instructions, mbarriers, tran
 from tilery.backends.interpreter.concurrent.clocks import joined
 from tilery.backends.interpreter.concurrent.survey import Site, Survey
 from tilery.backends.interpreter.concurrent.tasks import Frame, Task
-from tilery.backends.interpreter.concurrent.team import Cluster, Member, Wait, quote, thread_names
+from tilery.backends.interpreter.concurrent.team import Cluster, Member, Wait, thread_names
 from tilery.backends.interpreter.concurrent.watch import Watch, check_exit
 from tilery.backends.interpreter.independence import PER_THREAD
 from tilery.backends.interpreter.races import ACQUIRES, RELEASES
 from tilery.backends.interpreter.state import Block
 from tilery.backends.interpreter.statements import execute
 from tilery.backends.interpreter.values import Lanes, Ramp, Shape, mask_of, row_major_strides
-from tilery.errors import KernelError, TileryError
+from tilery.errors import KernelError, TileryError, quote
 from tilery.ir import build, nodes
 from tilery.ir.effects import memory_written
 from tilery.ir.nodes import Buffer, Launch, Scope, Stmt, Var

@@ -31,12 +31,6 @@ class Wait(NamedTuple):
     advances: bool = True  # whether it ends a statement, or else comes ahead of one
 
 
-def quote(span: Span | None) -> str:
-    if span is None:
-        return ""
-    return f" at {span}" + (f" (`{span.text}`)" if span.text else "")
-
-
 def thread_names(threads: Array) -> str:
     numbers = np.flatnonzero(threads)
     runs = np.split(numbers, np.flatnonzero(np.diff(numbers) > 1) + 1)

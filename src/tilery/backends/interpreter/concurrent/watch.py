@@ -13,12 +13,12 @@ import numpy as np
 
 from tilery.backends.interpreter.cells import Cells, Shadow, addresses, shadow, spread
 from tilery.backends.interpreter.concurrent.clocks import AGREED, Clocks, Event, actors_of
-from tilery.backends.interpreter.concurrent.team import Cluster, Member, quote
+from tilery.backends.interpreter.concurrent.team import Cluster, Member
 from tilery.backends.interpreter.memory import View
 from tilery.backends.interpreter.races import BlockHistory, Use
 from tilery.backends.interpreter.state import Block
 from tilery.backends.interpreter.values import Lanes, bits, pick
-from tilery.errors import KernelError, Span
+from tilery.errors import KernelError, Span, quote
 from tilery.ir.evaluate import Array
 from tilery.ir.nodes import Scope, Var
 
