@@ -183,3 +183,28 @@ def test_each_thread_knows_its_lane_its_warp_and_its_group():
     assert_same(
         locate(), np.stack([t % 32, t // 32, t // 32, t // 128, 2 ** (t // 32) - 1, t // 8 * 100 + t % 8])
     )
+
+
+def test_warp_operations_in_a_thread_level_kernel(rng):
+    @T.prim_func
+    def kernel(X: T.Buffer((THREADS,), "int32"), Y: T.Buffer((4, THREADS), "uint32")):
+        T.device_entry()
+        x, y = T.thread_id([16, 5])
+        t: T.let = y * 16 + x
+        S = T.alloc_shared([THREADS], "int32")
+        steps = 0
+        for _ in range(X[t]):  # The lanes part here, and must meet again.
+            steps += 1
+        Y[0, t] = T.shfl_xor(steps, 5)
+        Y[1, t] = T.warp_reduce_sum(steps)
+        Y[2, t] = 0
+        if steps > 2:
+            Y[2, t] = T.ballot(steps % 2 == 1)
+        S[t] = steps
+        T.cuda.warp_sync()
+        Y[3, t] = S[t ^ 3]
+
+    x = rng.integers(0, 8, THREADS).astype(np.int32)
+    sums = np.bincount(WARP, x)[WARP]
+    expected = [x[THREAD ^ 5], sums, bits(x % 2 == 1, x > 2) * (x > 2), x[THREAD ^ 3]]
+    assert_same(tilery.compile(kernel, out_idx=[1])(x), np.uint32(expected))

@@ -15,7 +15,7 @@ from tilery.ir import Expr, build
 from tilery.ir.warps import WARP_SIZE
 from tilery.language import functions, promotion
 from tilery.language.diagnostics import builtin, here, mistake
-from tilery.language.instructions import emit
+from tilery.language.instructions import emit, in_kernel
 from tilery.language.launch import enclosing_launch
 from tilery.language.roles import linear_thread
 from tilery.language.scalars import Scalar, as_int, expression, integer, operand, static_int
@@ -24,8 +24,9 @@ from tilery.language.tracer import Kind, current
 ALL_LANES = 0xFFFFFFFF
 
 
-def check_per_thread(what: str) -> ir.Launch:
-    launch, tracer = enclosing_launch(what), current(what)
+def check_per_thread(what: str, *, within_warp: bool = False) -> ir.Launch:
+    """Only what stays `within_warp` may be in a thread-level kernel, which has no barriers but its own."""
+    launch, tracer = in_kernel(what)[1] if within_warp else enclosing_launch(what), current(what)
     tracer.check_unconditional(what)
     if tracer.innermost(Kind.PARALLEL):
         raise mistake(
@@ -36,7 +37,7 @@ def check_per_thread(what: str) -> ir.Launch:
 
 
 def _across(what: str, op: str, dtype: DType, *args: Expr) -> Scalar:
-    check_per_thread(what)
+    check_per_thread(what, within_warp=op != "block_count")
     tracer = current(what)
     result = ir.Var(what.removeprefix("T."), ir.PrimType(dtype), span=here())
     tracer.emit(ir.Bind(result, ir.Call(op, args, dtype, span=here()), span=here()))
@@ -174,23 +175,26 @@ def _reducing(kind: str, combine: Callable[[Any, Any], Any]) -> Callable[[object
     what = f"T.warp_reduce_{kind}"
 
     def function(value: object) -> Scalar:
-        launch, given = check_per_thread(what), expression(value, f"the value of {what}")
+        launch, tracer = check_per_thread(what, within_warp=True), current(what)
+        given = expression(value, f"the value of {what}")
         if kind.startswith("bit") and given.dtype.is_float:
             raise mistake(f"{what} takes integers, not {given.dtype}", "convert it with T.reinterpret")
         is_narrow = given.dtype.is_float and given.dtype.bits < 32
         total = named("partial", build.cast(given, dtypes.float32) if is_narrow else given)
-        is_branched = current(what).block.kind is not Kind.KERNEL
-        if math.prod(launch.threads) % WARP_SIZE == 0 and not is_branched:
+        # A thread-level kernel's block has no size until its function ends.
+        is_whole = not tracer.scopes and math.prod(launch.threads) % WARP_SIZE == 0
+        if is_whole and tracer.block.kind is Kind.KERNEL:
             return butterfly(total, combine, 1, WARP_SIZE).astype(given.dtype)
-        return _among_present(total, combine, launch).astype(given.dtype)
+        thread = Scalar(tracer.scopes.thread) if tracer.scopes else linear_thread(launch)
+        return _among_present(total, combine, thread).astype(given.dtype)
 
     function.__name__ = function.__qualname__ = what.removeprefix("T.")
     return builtin(function)
 
 
-def _among_present(total: Scalar, combine: Callable[[Any, Any], Any], launch: ir.Launch) -> Scalar:
+def _among_present(total: Scalar, combine: Callable[[Any, Any], Any], thread: Scalar) -> Scalar:
     """The butterfly for any set of lanes: each step reads the last lane present in the other half."""
-    lane: Any = named("lane", linear_thread(launch) % WARP_SIZE)
+    lane: Any = named("lane", thread % WARP_SIZE)
     present = _ballot("T.activemask", build.TRUE)
     for half in (1, 2, 4, 8, 16):
         first = ((lane ^ half) & -half).astype(dtypes.uint32)

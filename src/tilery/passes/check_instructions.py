@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from tilery.errors import CompileError, Span
@@ -10,6 +11,7 @@ from tilery.ir import AddressOf, Call, Copy, CopyMode, Evaluate, Gemm, Launch, N
 from tilery.ir.ptx import INSTRUCTIONS, Instruction
 from tilery.ir.traversal import children, rewrite, walk
 from tilery.ir.waits import is_grid_barrier
+from tilery.ir.warps import is_across_threads
 from tilery.passes.variance import Variance
 
 # What the forms that are not rows themselves become. Only the opcodes and the architectures count.
@@ -52,8 +54,9 @@ def check_instructions(func: PrimFunc, kind: str, arch: str | None) -> PrimFunc:
     def check(node: Any) -> Any:
         if not isinstance(node, Launch):
             return node
-        # Threads in lockstep need no barrier.
-        hints = ["set_registers"] + ["sync_warp"] * (kind == "cpu" or not node.thread_level)
+        # Without CUDA's warps, lanes meet by running in lockstep, which needs no barrier.
+        in_lockstep = arch is None and any(map(_meets_lanes, walk(node)))
+        hints = ["set_registers"] + ["sync_warp"] * (in_lockstep or not node.thread_level)
         dropped = [op for op in hints if lacks(INSTRUCTIONS[op])]
         node = rewrite(
             node, lambda part: () if isinstance(part, Evaluate) and part.call.op in dropped else part
@@ -66,9 +69,13 @@ def check_instructions(func: PrimFunc, kind: str, arch: str | None) -> PrimFunc:
                 missing.setdefault(need.what, need)
         if missing:
             raise _refusal(list(missing.values()), kind if arch is None else f"{kind} -arch={arch}")
-        return node
+        return replace(node, thread_level=False) if in_lockstep else node
 
     return rewrite(func, check)
+
+
+def _meets_lanes(node: Node) -> bool:
+    return isinstance(node, Call) and (node.op == "sync_warp" or is_across_threads(node))
 
 
 def _runs_as_fibers(node: Node) -> bool:

@@ -147,3 +147,25 @@ def test_a_broken_exchange_is_reported(fault, bug, kind, words):
 @pytest.mark.parametrize("bug", ["wait", "parity"])
 def test_a_read_before_the_copy_is_waited_for_is_a_race(fault, bug):
     assert "race on theirs[0]" in fault("race", exchange(bug), out_idx=[0]).message
+
+
+def test_a_shuffle_waits_for_the_lanes_of_its_own_warp_alone(run, fault):
+    def kernel(first_to_wait):
+        @T.prim_func
+        def handover(B: T.Buffer((64,), "int32")):
+            T.device_entry()
+            thread = T.thread_id([64])
+            bar = T.alloc_shared([1], "uint64")
+            if thread == 0:
+                T.ptx.mbarrier.init(bar.ptr_to([0]), 1)
+            T.cuda.cta_sync()
+            if thread >= first_to_wait:
+                T.ptx.mbarrier.try_wait(bar.ptr_to([0]), 0)
+            B[thread] = T.shfl_xor(thread, 31)
+            if thread == 0:
+                T.ptx.mbarrier.arrive(bar.ptr_to([0]))
+
+        return handover
+
+    np.testing.assert_array_equal(run(kernel(40), out_idx=[0]), np.arange(64) ^ 31)
+    assert "for threads 8 to 31, which share this" in fault("deadlock", kernel(8), out_idx=[0]).message

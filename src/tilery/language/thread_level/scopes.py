@@ -61,7 +61,9 @@ class Scopes:
     def __init__(self, tracer: Tracer) -> None:
         self._tracer = tracer
         self._declarations: list[_Declaration] = []
-        self._block = tracer.open(Kind.KERNEL)
+        # The thread's place in its block. Unlike an id, it declares nothing.
+        self.thread = build.var("thread", dtypes.int32)
+        self._block = tracer.open(Kind.KERNEL, (self.thread,))
 
     def declare(self, kind: str, given: object) -> Any:
         role = f"an extent of T.{kind}"
@@ -125,7 +127,7 @@ class Scopes:
             var: build.cast(value, var.dtype)
             for each in self._declarations
             for var, value in zip(each.placeholders, _indices(each, launch), strict=True)
-        }
+        } | {self.thread: linear_thread(launch).expr}
         tracer.emit_compound(replace(launch, body=_mark_read_only(substitute(body, values))))
         tracer.launch = tracer.scopes = None
 

@@ -27,15 +27,22 @@ from tilery.backends.interpreter.values import Lanes, Ramp, Shape, mask_of, row_
 from tilery.errors import KernelError, TileryError, quote
 from tilery.ir import build, nodes
 from tilery.ir.effects import memory_written
+from tilery.ir.evaluate import Array
 from tilery.ir.nodes import Buffer, Launch, Scope, Stmt, Var
 from tilery.ir.traversal import walk
 from tilery.ir.waits import is_polling, only_waits, waits_for_blocks
+from tilery.ir.warps import WARP_SIZE, is_across_threads
 
 _CONTROL = (nodes.If, nodes.For, nodes.While, nodes.Section, nodes.Break, nodes.Continue)
 # A loop of a thread-level launch may spin on memory, so it goes last after this many iterations.
 _SPINS = 64
 _POLLS = 4
 _MOST_LISTED = 8
+
+
+def _whole_warps(threads: Array) -> Array:
+    warps = np.arange(len(threads)) // WARP_SIZE
+    return np.isin(warps, warps[threads])
 
 
 class _Running(NamedTuple):
@@ -200,6 +207,15 @@ class Scheduler:
             None,
         )
 
+    def _awaited_lanes(self, task: Task, tasks: list[Task]) -> Array:
+        """If `task` is at a warp operation: the other threads of its warps that may yet come to it."""
+        node, behind = task.statement, np.zeros_like(task.threads)
+        if isinstance(node, nodes.Bind) and is_across_threads(node.value):
+            for each in tasks:
+                if each is not task and each.place <= task.place and not each.is_in_other_arm(task):
+                    behind |= each.threads
+        return behind & _whole_warps(task.threads)
+
     def _release_one(self, tasks: dict[Member, list[Task]]) -> bool:
         """With nothing else to run, let some threads go ahead of others that might never join them."""
         for member, each in tasks.items():
@@ -212,6 +228,10 @@ class Scheduler:
     def _move(self, member: Member, task: Task, tasks: list[Task], is_forced: bool = False) -> bool:
         if task.wait is None and len(tasks) > 1 and not is_forced and self._awaited(task, tasks):
             return False
+        if self._launch.thread_level and len(tasks) > 1 and (late := self._awaited_lanes(task, tasks)).any():
+            if not (free := task.threads & ~_whole_warps(late)).any():
+                return False
+            tasks.append(task.split(mask_of(free)))
         node = task.statement
         site = self._sites.get(id(node))
         member.running, member.in_role = task.threads, site is not None and site.role != 0
@@ -315,8 +335,8 @@ class Scheduler:
                 reason = task.wait.describe(task.threads)
             else:
                 awaited = self._awaited(task, tasks[member])
-                assert awaited is not None
-                reason = f"{thread_names(awaited.threads)}, which share this operation"
+                late = awaited.threads if awaited else self._awaited_lanes(task, tasks[member])
+                reason = f"{thread_names(late)}, which share this operation"
             verb = "waits" if task.threads.sum() == 1 else "wait"
             lines.append(
                 f"  {thread_names(task.threads)}{member.suffix} {verb}{quote(task.span)} for {reason}"
