@@ -32,6 +32,9 @@ start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timin
 start.record()
 x = torch.ones(3, device="cuda") + torch.ones(3).cuda() + torch.ones(3).to("cuda:0", torch.float32)
 x += torch.nn.Linear(3, 3).to("cuda").cuda()(x).detach() * 0
+generator = torch.Generator(device="cuda").manual_seed(1)
+x += torch.rand(3, generator=generator, device="cuda") * torch.zeros(3, pin_memory=True).to(0)
+torch.cuda.set_rng_state(torch.cuda.get_rng_state())
 torch.set_default_device("cuda")
 y = doubling(3)(x + torch.zeros(3))
 end.record()

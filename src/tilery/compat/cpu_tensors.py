@@ -18,13 +18,14 @@ from tilery.targets import Target
 
 torch: Any = sys.modules["torch"]  # The script has imported it.
 _FunctionMode: Any = torch.overrides.TorchFunctionMode
+_AnyGenerator: Any = torch.Generator
 _CUDA = re.compile(r"cuda(:\d+)?")
 
 
 def redirect(announce: Callable[[], None]) -> None:
     """It lasts for the life of the process. PyTorch applies it to this thread's tensors."""
     _OnTheCpu(announce).__enter__()
-    torch.cuda.__class__ = _CudaModule
+    torch.__class__, torch.cuda.__class__ = _TorchModule, _CudaModule
 
 
 def _is_script(frame: FrameType) -> bool:
@@ -32,7 +33,8 @@ def _is_script(frame: FrameType) -> bool:
 
 
 def _is_cuda(value: object) -> bool:
-    return isinstance(value, str | torch.device) and bool(_CUDA.fullmatch(str(value)))
+    """Of a value that names a device. A bare number is an accelerator's."""
+    return type(value) is int or (isinstance(value, str | torch.device) and bool(_CUDA.fullmatch(str(value))))
 
 
 class _OnTheCpu(_FunctionMode):  # type: ignore[misc]
@@ -51,15 +53,17 @@ class _OnTheCpu(_FunctionMode):  # type: ignore[misc]
         if func is torch.Tensor.cuda:
             self._announce()
             return args[0]
-        if func is torch.device and args and (_is_cuda(args[0]) or type(args[0]) is int):
+        if func is torch.device and args and _is_cuda(args[0]):
             self._announce()
             return torch.device("cpu")
-        if _is_cuda(kwargs.get("device")) or type(kwargs.get("device")) is int:
+        if _is_cuda(kwargs.get("device")):
             self._announce()
             kwargs = {**kwargs, "device": "cpu"}
-        if func is torch.Tensor.to and any(map(_is_cuda, args)):
+        if kwargs.get("pin_memory"):
+            kwargs = {**kwargs, "pin_memory": False}
+        if func is torch.Tensor.to and len(args) > 1 and _is_cuda(args[1]):
             self._announce()
-            args = tuple("cpu" if _is_cuda(each) else each for each in args)
+            args = (args[0], "cpu", *args[2:])
         return func(*args, **kwargs)
 
 
@@ -76,8 +80,12 @@ def _properties(device: object = None) -> SimpleNamespace:
         major=major,
         minor=minor,
         multi_processor_count=Target().num_processors,
-        total_memory=os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"),
+        total_memory=_memory_bytes(),
     )
+
+
+def _memory_bytes() -> int:
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
 
 def _nothing(*arguments: object, **options: object) -> None:
@@ -92,6 +100,7 @@ class _Stream:
     """All work is done when its call returns, so there is nothing to wait for."""
 
     __init__ = synchronize = wait_stream = wait_event = _nothing
+    cuda_stream = 0
 
 
 class _Event:
@@ -113,6 +122,9 @@ _ANSWERS: dict[str, Any] = {
     **dict.fromkeys(("stream", "device"), _no_context),
     **dict.fromkeys(("manual_seed", "manual_seed_all"), torch.manual_seed),
     **dict.fromkeys(("is_available", "is_bf16_supported"), lambda: True),
+    "get_rng_state": lambda device=None: torch.get_rng_state(),
+    "set_rng_state": lambda new_state, device=None: torch.set_rng_state(new_state),
+    "mem_get_info": lambda device=None: (_memory_bytes(), _memory_bytes()),
     "device_count": lambda: 1,
     "get_device_capability": _capability,
     "get_device_properties": _properties,
@@ -128,3 +140,19 @@ class _CudaModule(ModuleType):
         if name in _ANSWERS and _is_script(sys._getframe(1)):
             return _ANSWERS[name]
         return super().__getattribute__(name)
+
+
+class _Generator(_AnyGenerator):  # type: ignore[misc]
+    def __new__(cls, device: object = "cpu") -> Any:
+        return super().__new__(cls, "cpu" if _is_cuda(device) else device)
+
+
+class _TorchModule(ModuleType):
+    @property
+    def Generator(self) -> Any:
+        """Making one does not go through `__torch_function__`."""
+        return _Generator if _is_script(sys._getframe(1)) else vars(self)["Generator"]
+
+    @Generator.setter
+    def Generator(self, value: Any) -> None:
+        vars(self)["Generator"] = value
