@@ -24,6 +24,8 @@ def draw(rng, names, depth):
     a = draw(rng, names, depth - 1)
     if rng.random() < 0.1:
         return Select(draw_condition(rng, names), a, draw(rng, names, rng.randrange(depth)))
+    if rng.random() < 0.1:
+        return call(rng.choice(["abs", "neg", "bit_not"]), a)
     constant = build.const(rng.choice([-3, -1, 0, 1, 2, 3, 4, 6, 7, 8, 16, 64]), dtype)
     return call(
         rng.choice(OPS), a, constant if rng.random() < 0.6 else draw(rng, names, rng.randrange(depth))
@@ -71,6 +73,19 @@ def test_conclusions_hold_for_every_value(dtype):
         assert low <= values.min() and values.max() <= high, expr
         for answer in (True, False):
             assert not known.proves(question, answer) or (values_of(question, grid) == answer).all(), question
+
+
+@pytest.mark.parametrize("op", sorted({*OPS} - {"shl"}))
+def test_bounded_operands_of_any_sign_give_a_bounded_result(op):
+    a, b = build.var("a"), build.var("b")
+    for ranges in itertools.product(itertools.combinations([-9, -3, -1, 0, 1, 2, 8], 2), repeat=2):
+        known = Analyzer()
+        known.set_range(a, ranges[0])
+        known.set_range(b, ranges[1])
+        points = np.array(list(itertools.product(*(range(low, high + 1) for low, high in ranges))))
+        values = values_of(call(op, a, b), dict(zip((a, b), points.T, strict=True)))
+        low, high = known.bounds(call(op, a, b))
+        assert -100 < low <= values.min() and values.max() <= high < 100, ranges
 
 
 def draw_address(rng, names, depth):

@@ -205,6 +205,8 @@ class Analyzer:
                     self.is_nonnegative(self.linear(each)) for each in operands
                 ):
                     found = 0, found[1]
+            case Call(op, (a,)) if a.dtype == term.dtype:
+                found = _unary_bounds(op, self.bounds(a)) or limits
             case Call(op, (a, b)) if a.dtype == term.dtype:
                 found = _binary_bounds(op, self.bounds(a), self.bounds(b)) or limits
         return found if _contains(limits, found) else limits
@@ -304,6 +306,8 @@ class Analyzer:
             for smaller, larger in ((a, b), (b, a)):
                 if self.proves(build.call("le", smaller, larger)):
                     return self.linear(smaller if op == "min" else larger)
+        if operand == -1 and op in ("floordiv", "floormod"):
+            return self.linear(a) * -1 if op == "floordiv" else Linear()
         if operand is None or operand < 0:
             return None
         if op in ("shl", "shr") and operand < term.dtype.bits - 1:
@@ -366,24 +370,38 @@ def without_factor(expr: Expr, factor: Expr) -> Expr:
     return rest
 
 
+def _unary_bounds(op: str, a: Bounds) -> Bounds | None:
+    if op == "abs":
+        return max(a[0], -a[1], 0), max(-a[0], a[1])
+    return (~a[1], ~a[0]) if op == "bit_not" else None
+
+
 def _binary_bounds(op: str, a: Bounds, b: Bounds) -> Bounds | None:
     if op == "mul":
-        ends = [x * y for x, y in product(a, b)]
-        return min(ends), max(ends)
+        return _spanning([x * y for x, y in product(a, b)])
     if op in ("min", "max"):
         choose = min if op == "min" else max
         return choose(a[0], b[0]), choose(a[1], b[1])
-    if op == "floordiv" and b[0] >= 0 and b[1] > 0:
-        ends = [x // y for x, y in product(a, (max(b[0], 1), b[1]))] + [0] * (b[0] == 0)
-        return min(ends), max(ends)
-    if op == "floormod" and b[0] >= 0:
-        return 0, max(b[1] - 1, 0)
+    if op in ("floordiv", "truncdiv"):
+        divisors = [*b, *(y for y in (-1, 0, 1) if b[0] < y < b[1])]
+        low, high = _spanning([y and x // y for x, y in product(a, divisors)])
+        return (low, high + (high < 0)) if op == "truncdiv" else (low, high)
+    if op == "floormod":
+        return min(b[0] + 1, 0), max(b[1] - 1, 0)
+    if op == "truncmod":
+        most = max(-b[0], b[1], 1) - 1
+        return min(max(a[0], -most), 0), max(min(a[1], most), 0)
     if op == "bit_and" and max(a[0], b[0]) >= 0:
         return 0, min(high for low, high in (a, b) if low >= 0)
-    if op in ("bit_or", "bit_xor") and min(a[0], b[0]) >= 0:
-        return 0, (1 << max(a[1], b[1]).bit_length()) - 1
-    if op == "shl" and min(a[0], b[0]) >= 0 and b[1] < 64:
-        return a[0] << b[0], a[1] << b[1]
-    if op == "shr" and a[0] >= 0:
-        return 0, a[1]
+    if op in ("bit_and", "bit_or", "bit_xor"):
+        limit = 1 << max(max(end, ~end) for end in (*a, *b)).bit_length()
+        return 0 if min(a[0], b[0]) >= 0 else -limit, limit - 1
+    if op == "shl" and all(0 <= y < 64 for y in b):
+        return _spanning([x << y for x, y in product(a, b)])
+    if op == "shr":
+        return min(a[0], 0), max(a[1], 0)
     return None
+
+
+def _spanning(values: list[int]) -> Bounds:
+    return min(values), max(values)

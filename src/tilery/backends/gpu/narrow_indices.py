@@ -182,7 +182,7 @@ class _Narrower(ScopedRewriter):
         if not _fits(bounds := known.bounds(value)):
             if not self._assumes_fit:
                 return None
-            # The analyser has no bounds for `abs` or `check_index`, whose operands are still checked below.
+            # The analyser has no bounds for `check_index`, whose operands are still checked below.
             is_known = bounds != (int64.min_value, int64.max_value) and not self._is_unbounded((value,))
             if is_known or self._multiplies_data(value):
                 raise self._refusal()
