@@ -22,14 +22,17 @@ from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis import strategies as st
 
 import tilery
+from support.random_chains import ChainProgram
 from support.random_fragments import FragmentProgram
+from support.random_integers import IntegerProgram
 from support.random_pipelines import PipelineProgram
 from support.random_programs import Program
 from tilery.passes.runner import watching_passes
 
-KINDS = [Program, Program, Program, FragmentProgram, PipelineProgram]
+SMALL_VALUED = [Program, Program, Program, FragmentProgram, PipelineProgram]
+WRAPPING = [IntegerProgram, ChainProgram]
 BATCH_SIZE = 200
-SHARE = (*range(20), 33, 54, 90, 498)  # The last ones have what planted bugs need, and the others lack.
+SHARE = (*range(20), 33, 54, 90, 498, *range(500, 508))  # The single ones have what planted bugs need.
 
 # The last compiler's optimiser takes longer than all the rest, so most programs do without it.
 WITHOUT_OPTIMISER = {"cpu": "-O0", "opencl": "-cl-opt-disable", "cuda-sim": "-Xptxas -O0"}
@@ -59,12 +62,13 @@ class Choices:
 def programs(draw):
     # With a strategy for each choice, half of the programs would be earlier ones with one choice changed.
     choices = Choices(draw(st.randoms()))
-    return choices.choice(KINDS)(choices, is_small=choices.random() > 0.1)
+    return choices.choice(SMALL_VALUED + WRAPPING * 3)(choices, is_small=choices.random() > 0.06)
 
 
 def seeded(number):
     """The programs that CI runs. They do not change with Hypothesis's version."""
-    return KINDS[number % len(KINDS)](number, is_small=number % 8 != 7)
+    kinds = SMALL_VALUED if number < 500 else WRAPPING
+    return kinds[number % len(kinds)](number, is_small=number % 8 != 7)
 
 
 def reading_back():

@@ -98,12 +98,13 @@ class Program:
         return self.function()
 
     def function(self):
-        def shape(array):
+        def annotation(array):
+            shape = array.shape
             if self.is_dynamic and array.name in "AB":
-                return f"T.dynamic('{array.name}_m, {array.name}_n')"
-            return array.shape
+                shape = f"T.dynamic('{array.name}_m, {array.name}_n')"
+            return f"T.Tensor({shape}, '{array.dtype}')" if shape else f"T.{array.dtype}"
 
-        params = ", ".join(f"{a.name}: T.Tensor({shape(a)}, '{a.dtype}')" for a in self.inputs + self.outputs)
+        params = ", ".join(f"{array.name}: {annotation(array)}" for array in self.inputs + self.outputs)
         kernel = f"    with T.Kernel({BLOCKS}, threads={self.threads}) as b:"
         return "\n".join(["@T.prim_func", f"def main({params}):", kernel, *self.lines, ""])
 
@@ -113,7 +114,7 @@ class Program:
 
     @cached_property
     def _narrowed(self):
-        other = object.__new__(Program)
+        other = object.__new__(type(self))
         other.source = self.source.replace("float64", "float32").replace("int64", "int32")
         other.inputs, other.outputs = (
             [replace(array, dtype=array.dtype.replace("64", "32")) for array in arrays]
@@ -129,13 +130,13 @@ class Program:
     def expected(self):
         return self.run("interpreter")
 
+    def filled(self, array, rng):
+        return rng.integers(-4, 5, array.shape).astype(tilery.DataType(array.dtype).numpy)
+
     def run(self, target):
         """`target` may also be a function that makes the kernel."""
         rng = np.random.default_rng(0)
-        arrays = [
-            rng.integers(-4, 5, each.shape).astype(tilery.DataType(each.dtype).numpy)
-            for each in self.inputs + self.outputs
-        ]
+        arrays = [self.filled(each, rng)[()] for each in self.inputs + self.outputs]
         (target(self.func) if callable(target) else tilery.compile(self.func, target=target))(*arrays)
         return {each.name: array for each, array in zip(self.inputs + self.outputs, arrays, strict=True)}
 
