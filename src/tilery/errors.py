@@ -5,6 +5,7 @@ from __future__ import annotations
 import linecache
 import os
 import sys
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 __all__ = [
@@ -42,6 +43,18 @@ def quote(span: Span | None) -> str:
     if span is None:
         return ""
     return f" at {span}" + (f" (`{span.text}`)" if span.text else "")
+
+
+def did_you_mean(name: str, choices: Collection[str]) -> str | None:
+    import difflib
+
+    close = difflib.get_close_matches(name, choices, n=1)
+    return f"did you mean {close[0]}?" if close else None
+
+
+def choices_hint(name: str, choices: Collection[str]) -> str:
+    listed = f"the choices are {', '.join(choices)}" if choices else "there are none"
+    return f"{guess} ({listed})" if (guess := did_you_mean(name, choices)) else listed
 
 
 def remember_lines(file: str, text: str) -> None:

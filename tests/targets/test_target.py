@@ -48,14 +48,14 @@ def test_specs_have_one_canonical_form(spec, canonical):
 @pytest.mark.parametrize(
     "spec, message",
     [
-        ("cdua", "did you mean 'cuda'"),
+        ("cdua", "did you mean cuda"),
         ("", "names no kind"),
         ({"arch": "sm_80"}, "names no kind"),
         ({"kind": "x"}, "unknown target 'x'"),
         (3, "a string or a dict"),
         ("cuda sm_80", "cannot read 'sm_80'"),
         ("cuda -arch=hopper", "such as sm_80"),
-        ("cuda -ach=sm_80", "did you mean 'arch'"),
+        ("cuda -ach=sm_80", "did you mean arch"),
         ("cpu -isa=avx", "one of avx512vnni, avx512, avx2"),
         ("cpu -vector_bytes=24", "16, 32 or 64"),
         ("interpreter -isa=avx2", "it takes none"),

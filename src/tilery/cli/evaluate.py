@@ -13,8 +13,8 @@ from tilery import notation, sparse
 from tilery.arrays.sparse.validation import value_dtype
 from tilery.cli.assignments import parse_values, split_assignments
 from tilery.cli.npy import check_writable
-from tilery.cli.reporting import Report, UsageError, choices_hint
-from tilery.errors import CompileError, FormatError, TargetError, TileryError
+from tilery.cli.reporting import Report, UsageError
+from tilery.errors import CompileError, FormatError, TargetError, TileryError, choices_hint
 from tilery.formats import Format
 from tilery.kernel import compile
 from tilery.sparse.evaluation import kernel_for

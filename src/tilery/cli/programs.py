@@ -20,10 +20,10 @@ from tilery.cli.arguments import (
 )
 from tilery.cli.assignments import as_words, parse_values, split_assignments
 from tilery.cli.npy import read_array
-from tilery.cli.reporting import UsageError, choices_hint
+from tilery.cli.reporting import UsageError
 from tilery.cli.user_files import load_kernel, running_user_code
 from tilery.compiler.editing import Edit, with_edit
-from tilery.errors import TargetError
+from tilery.errors import TargetError, choices_hint
 from tilery.ir import PrimFunc
 from tilery.jit import JITFunction
 from tilery.kernel import IRModule, Kernel, compile

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import difflib
 import json
 import os
 import sys
 import warnings
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from tilery.errors import ArgumentError, TileryError
@@ -68,9 +67,3 @@ def _fail(error: TileryError, as_json: bool) -> int:
 
 def _json(ok: bool, data: dict[str, Any]) -> str:
     return json.dumps({"version": JSON_VERSION, "ok": ok, **data}, indent=2, allow_nan=False)
-
-
-def choices_hint(name: str, choices: Collection[str]) -> str:
-    close = difflib.get_close_matches(name, choices, n=1)
-    listed = f"the choices are {', '.join(choices)}" if choices else "there are none"
-    return f"did you mean {close[0]}? ({listed})" if close else listed

@@ -16,10 +16,10 @@ from tilery.cli.assignments import split_assignments
 from tilery.cli.check import Comparison, compare, tolerance_for
 from tilery.cli.npy import check_writable, write_array
 from tilery.cli.programs import Program, prepare
-from tilery.cli.reporting import Report, UsageError, choices_hint
+from tilery.cli.reporting import Report, UsageError
 from tilery.compiler.editing import read_edit, with_edit
 from tilery.dtypes import DType
-from tilery.errors import FormatError
+from tilery.errors import FormatError, choices_hint
 from tilery.ir import Buffer
 from tilery.ir.effects import memory_written
 from tilery.ir.evaluate import Array

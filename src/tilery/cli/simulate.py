@@ -12,8 +12,9 @@ from typing import Any
 import numpy as np
 
 from tilery.cli.findings import simulated
-from tilery.cli.reporting import Report, UsageError, choices_hint
+from tilery.cli.reporting import Report, UsageError
 from tilery.drivers.nvrtc import compile_to_ptx, header_options
+from tilery.errors import choices_hint
 from tilery.ptxsim import TensorMap
 from tilery.ptxsim.launch import run_entry
 from tilery.ptxsim.parser import Entry, Variable, parse

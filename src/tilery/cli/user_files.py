@@ -13,8 +13,8 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from tilery.autotuner import TunedFunction
-from tilery.cli.reporting import UsageError, choices_hint
-from tilery.errors import Span, TileryError
+from tilery.cli.reporting import UsageError
+from tilery.errors import Span, TileryError, choices_hint
 from tilery.ir import PrimFunc
 from tilery.jit import JITFunction
 from tilery.kernel import IRModule, Kernel

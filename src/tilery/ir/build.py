@@ -93,6 +93,10 @@ def cast(value: Expr, dtype: DType) -> Expr:
     return Cast(value, dtype, span=value.span)
 
 
+def reinterpret(value: Expr, dtype: DType) -> Expr:
+    return value if value.dtype == dtype else fold(Call("reinterpret", (value,), dtype))
+
+
 def select(condition: Expr, if_true: Expr, if_false: Expr) -> Expr:
     if isinstance(condition, Const):
         return if_true if condition.value else if_false

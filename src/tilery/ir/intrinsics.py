@@ -151,6 +151,7 @@ def identity(op: str, dtype: DType) -> int | float:
     return math.inf if dtype.has_infinity else dtype.max_value
 
 
+COMPARISONS = frozenset({"lt", "le", "gt", "ge", "eq", "ne"})
 # What `widen_indices` computes exactly, where its operands are counters and sizes.
 INDEX_ARITHMETIC = frozenset(
     {"add", "sub", "mul", "neg", "abs", "floordiv", "floormod", "truncdiv", "truncmod", "min", "max"}

@@ -15,9 +15,13 @@ def is_per_thread(buffer: Buffer) -> bool:
     return buffer.scope in (Scope.LOCAL, Scope.VAR)
 
 
-def in_shared_memory(data: Var) -> Var:
+def in_scope(data: Var, scope: Scope) -> Var:
     assert isinstance(data.type, PointerType)
-    return Var(data.name, PointerType(data.type.element, Scope.SHARED), span=data.span)
+    return Var(data.name, PointerType(data.type.element, scope), span=data.span)
+
+
+def in_shared_memory(data: Var) -> Var:
+    return in_scope(data, Scope.SHARED)
 
 
 def static_bytes(buffer: Buffer) -> int | None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import itertools
 import warnings
 from collections.abc import Mapping
@@ -17,7 +16,7 @@ from tilery.arrays.scalars import to_scalar
 from tilery.backends.executor import check_sizes
 from tilery.backends.gpu.host.views import DeviceView
 from tilery.backends.plan_text import sizes_text
-from tilery.errors import ArgumentError, TileryWarning, levels_to_user
+from tilery.errors import ArgumentError, TileryWarning, did_you_mean, levels_to_user
 from tilery.ir import Buffer
 from tilery.kernel.absent import stand_in
 from tilery.targets import Target
@@ -163,8 +162,7 @@ class ArgumentChecker:
             if name in names[:count]:
                 return ArgumentError(f"{takes}, but got {name} twice")
             if name not in names:
-                close = difflib.get_close_matches(name, names, n=1)
-                hint = allocates if name in outputs else f"did you mean {close[0]}?" if close else None
+                hint = allocates if name in outputs else did_you_mean(name, names)
                 return ArgumentError(f"{takes}, but got one called {name}", hint=hint)
         if count > len(names):
             return ArgumentError(f"{takes}, but got {count}", hint=allocates)

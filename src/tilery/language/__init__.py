@@ -40,8 +40,6 @@ from tilery.language.allocation import (
     alloc_local,
     alloc_shared,
     alloc_var,
-    reshape,
-    view,
 )
 from tilery.language.allreduce import attr, comm_reducer, tvm_thread_allreduce
 from tilery.language.annotations import (
@@ -182,10 +180,11 @@ from tilery.language.loops import (
     unroll,
     vectorized,
 )
+from tilery.language.macros import macro
 from tilery.language.missing import look_up as _look_up
 from tilery.language.persistent import PersistentTileScheduler
 from tilery.language.pointers import access_ptr, address_of, decl_buffer, reinterpret
-from tilery.language.program import macro, prim_func
+from tilery.language.program import prim_func
 from tilery.language.random import rng_init, rng_rand, rng_rand_float
 from tilery.language.reducers import alloc_reducer, finalize_reducer, reducer_init, reducer_update
 from tilery.language.reductions import (
@@ -241,6 +240,7 @@ from tilery.language.transfers import (
     tma_store_wait,
     wait_wgmma,
 )
+from tilery.language.views import reshape, view
 from tilery.language.warps import (
     activemask,
     all_sync,

@@ -14,12 +14,12 @@ from tilery.arith import Analyzer
 from tilery.ir import Expr, Scope, Var, build, evaluate
 from tilery.ir.effects import memory_read
 from tilery.ir.traversal import free_vars, substitute
-from tilery.language.allocation import make_view
 from tilery.language.buffers import Array
 from tilery.language.diagnostics import builtin, describe, here, mistake
 from tilery.language.promotion import typed
 from tilery.language.scalars import Scalar, converted, integer
 from tilery.language.tracer import Kind, current
+from tilery.language.views import make_view
 from tilery.layout import Fragment, Layout
 
 # How many of a layout's first indices are tried for a collision.

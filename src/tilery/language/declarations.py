@@ -12,11 +12,12 @@ from tilery.dtypes import DType
 from tilery.errors import Span
 from tilery.ir import Expr, Scope, build
 from tilery.ir.traversal import rewrite
-from tilery.language.allocation import make_view, new_buffer, shape_of, sizes
+from tilery.language.allocation import new_buffer, shape_of, sizes
 from tilery.language.buffers import Array, Memory, suggested_name
 from tilery.language.diagnostics import Traced, builtin, describe, mistake
 from tilery.language.scalars import Scalar, Symbol, as_number, element_dtype, static_int
 from tilery.language.tracer import Tracer, active, current, dynamic_sizes
+from tilery.language.views import make_view
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from tilery import dtypes
 from tilery.ir import Expr, build
+from tilery.ir.build import Operand
 from tilery.language import promotion
 from tilery.language.diagnostics import mistake
-from tilery.language.promotion import Operand, common_dtype
+from tilery.language.promotion import common_dtype
 from tilery.language.tracer import active
 
 

@@ -8,13 +8,14 @@ from tilery import dtypes, ir
 from tilery.ir import Buffer, Expr, PointerType, PrimType, Scope, Var, build
 from tilery.ir.externs import EXTERN, PURE_EXTERN, extern_name
 from tilery.ir.traversal import free_vars
-from tilery.language.allocation import check_strides, make_view, new_buffer, shape_of, sizes
+from tilery.language.allocation import check_strides, new_buffer, shape_of, sizes
 from tilery.language.buffers import Array, Memory, suggested_name
 from tilery.language.declarations import define_parameter, is_pointer_annotation, signature_sizes
 from tilery.language.diagnostics import builtin, describe, here, mistake
 from tilery.language.pointers import address_of, decl_buffer
 from tilery.language.scalars import Scalar, Symbol, element_dtype, expression
 from tilery.language.tracer import Kind, current, is_dynamic_size
+from tilery.language.views import make_view
 
 
 class Handle(Symbol):

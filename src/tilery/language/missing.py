@@ -24,6 +24,18 @@ _UNSUPPORTED = {
     "write `with T.Kernel(...)`, or begin with T.device_entry()": """
         block sblock axis init launch_thread env_thread cta_id_in_pair""",
 }
+# What NumPy and Triton call it, and what it is called here.
+_OUR_NAMES = {
+    **dict.fromkeys(("dot", "matmul"), "gemm"),
+    **dict.fromkeys(("load", "store"), "copy"),
+    "arange": "Parallel",
+    "maximum": "max",
+    "minimum": "min",
+    "program_id": "get_block_binding",
+    "sum": "reduce_sum",
+    "where": "if_then_else",
+    "zeros": "clear",
+}
 _DTYPES = """
     float8_e3m4 float8_e4m3b11fnuz float6_e[23]m[23]fn float4_e2m1fn?* *int4x[0-9]*"""
 
@@ -57,5 +69,6 @@ def look_up(name: str, known: Collection[str]) -> DType | UnsupportedDType:
     close = difflib.get_close_matches(name, known, n=1, cutoff=0.75) or [
         by_lower_case[each] for each in difflib.get_close_matches(name.lower(), by_lower_case, n=1)
     ]
-    hint = f"did you mean T.{close[0]}?" if close else "dir(T) lists the names that exist"
+    guess = _OUR_NAMES.get(name) or next(iter(close), None)
+    hint = f"did you mean T.{guess}?" if guess else "dir(T) lists the names that exist"
     raise UnknownNameError(f"T.{name} does not exist", hint=hint, span=here())

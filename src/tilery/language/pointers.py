@@ -7,12 +7,12 @@ from typing import Any, NoReturn
 from tilery import dtypes, ir
 from tilery.ir import Expr, PointerType, PrimType, Scope, build
 from tilery.language import allocation, functions
-from tilery.language.allocation import check_strides
 from tilery.language.buffers import Array, Memory, Point, suggested_name
 from tilery.language.diagnostics import builtin, describe, here, mistake, unsupported
 from tilery.language.regions import region_of
 from tilery.language.scalars import Scalar, as_int, element_dtype, expression, integer
 from tilery.language.tracer import current
+from tilery.language.views import make_view
 
 
 class Pointer(Scalar):
@@ -129,7 +129,7 @@ def decl_buffer(
         if data is None:
             return allocation.alloc_buffer(shape, dtype, scope=scope, align=align)
         if isinstance(data, Memory):
-            return allocation.make_view(what, data.array, extents, element, is_whole=False)
+            return make_view(what, data.array, extents, element, is_whole=False)
     if not tracer.scopes:
         raise unsupported(
             f"{what} over a pointer, or with strides or an offset, outside a thread-level kernel",
@@ -147,7 +147,7 @@ def decl_buffer(
         pointer = _as_pointer(moved, PointerType(PrimType(element), ty.storage_scope)).expr
     if ty.storage_scope != Scope.GLOBAL:
         allocation.check_static(extents, what)
-    check_strides(extents, steps, what)
+    allocation.check_strides(extents, steps, what)
     memory = pointer if isinstance(pointer, ir.Var) else tracer.bind(f"{name}_data", pointer)
     buffer = ir.Buffer(name, memory, element, extents, steps, span=here())
     tracer.emit(ir.DeclBuffer(buffer, span=buffer.span))

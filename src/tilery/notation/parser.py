@@ -9,12 +9,11 @@ access     = name [ "(" [index ("," index)*] ")" ]        square brackets work t
 
 from __future__ import annotations
 
-import difflib
 import re
 from functools import lru_cache
 from typing import NamedTuple
 
-from tilery.errors import CompileError
+from tilery.errors import CompileError, did_you_mean
 from tilery.notation.functions import FUNCTIONS, NUMPY_NAMES
 from tilery.notation.syntax import Access, Assignment, Binary, Expression, Function, Negate, Number
 
@@ -143,8 +142,7 @@ class _Parser:
         if opener := self._accept(*_CLOSERS):
             while not self._accept(_CLOSERS[opener]):
                 if indices and self._next.text in _CLOSERS:
-                    close = difflib.get_close_matches(name.text, FUNCTIONS, n=1)
-                    hint = f"did you mean {close[0]}?" if close else f"use {', '.join(sorted(FUNCTIONS))}"
+                    hint = did_you_mean(name.text, FUNCTIONS) or f"use {', '.join(sorted(FUNCTIONS))}"
                     raise self._error(name, f"{name.text} is not a known function", hint)
                 if indices and not self._accept(","):
                     raise self._expected(f"',' or '{_CLOSERS[opener]}'")

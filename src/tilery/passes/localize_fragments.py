@@ -14,7 +14,6 @@ from tilery.ir import (
     If,
     Launch,
     Parallel,
-    PointerType,
     PrimFunc,
     Scope,
     TileOp,
@@ -22,6 +21,7 @@ from tilery.ir import (
     While,
 )
 from tilery.ir.effects import accesses, memory_written
+from tilery.ir.storage import in_scope
 from tilery.ir.traversal import map_children, substitute, walk
 from tilery.passes.variance import Variance
 
@@ -71,12 +71,7 @@ def _localize(launch: Launch) -> Launch:
         if not isinstance(use.node, BufferLoad | BufferStore) or variance.varies(use.node.indices)
     }
     chosen -= _written_by_some(launch.body, variance)
-    return substitute(launch, {data: _local(data) for data in chosen})
-
-
-def _local(data: Var) -> Var:
-    assert isinstance(data.type, PointerType)
-    return Var(data.name, PointerType(data.type.element, Scope.LOCAL), span=data.span)
+    return substitute(launch, {data: in_scope(data, Scope.LOCAL) for data in chosen})
 
 
 def _written_by_some(body: Body, variance: Variance) -> set[Var]:

@@ -156,7 +156,7 @@ def _regrouped(values: list[Expr], dtype: DType) -> list[Expr]:
     """The same bits as elements of `dtype`, the first of either in the lowest bits."""
     given, wanted = values[0].dtype.bits, dtype.bits
     word = DType(f"uint{wanted}")
-    words = [_as(value, DType(f"uint{given}")) for value in values]
+    words = [build.reinterpret(value, DType(f"uint{given}")) for value in values]
     if given >= wanted:
         shifts = range(0, given, wanted)
         words = [build.cast(build.call("shr", w, n) if n else w, word) for w in words for n in shifts]
@@ -164,8 +164,4 @@ def _regrouped(values: list[Expr], dtype: DType) -> list[Expr]:
         moved = [build.call("shl", build.cast(w, word), i * given % wanted) for i, w in enumerate(words)]
         step, join = wanted // given, partial(build.call, "bit_or")
         words = [reduce(join, moved[first : first + step]) for first in range(0, len(moved), step)]
-    return [_as(each, dtype) for each in words]
-
-
-def _as(value: Expr, dtype: DType) -> Expr:
-    return value if value.dtype == dtype else build.fold(Call("reinterpret", (value,), dtype))
+    return [build.reinterpret(each, dtype) for each in words]

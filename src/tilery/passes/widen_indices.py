@@ -32,10 +32,8 @@ from tilery.ir import (
     While,
     build,
 )
-from tilery.ir.intrinsics import INDEX_ARITHMETIC
+from tilery.ir.intrinsics import COMPARISONS, INDEX_ARITHMETIC
 from tilery.ir.traversal import defined_vars, free_vars, map_children, walk
-
-_COMPARISONS = frozenset({"lt", "le", "gt", "ge", "eq", "ne"})
 
 
 def widen_indices(func: PrimFunc) -> PrimFunc:
@@ -187,7 +185,7 @@ class _Widener:
                 extra = build.call("min", build.call("floormod", value, divisor), 1)
                 return build.call("add", build.call("floordiv", value, divisor), extra)
             case Call(op, args) if (
-                op in _COMPARISONS and args[0].dtype == int32 and any(map(self._counts, args))
+                op in COMPARISONS and args[0].dtype == int32 and any(map(self._counts, args))
             ):
                 return replace(node, args=self._all_exact(args))
         return map_children(node, self._node)

@@ -25,10 +25,10 @@ from tilery.ir import (
     Var,
     build,
 )
+from tilery.ir.intrinsics import COMPARISONS
 from tilery.ir.traversal import defined_vars, map_children, walk
 
 _ARITHMETIC = frozenset({"add", "sub", "mul", "floordiv", "floormod", "min", "max"})
-_COMPARISONS = frozenset({"lt", "le", "gt", "ge", "eq", "ne"})
 
 
 def with_plain_indices(func: PrimFunc, sizes: Mapping[Var, Var]) -> PrimFunc:
@@ -108,7 +108,7 @@ class _Narrower:
             ):
                 return Cast(plain, node.dtype)
             case Call(op, args) if (
-                op in _COMPARISONS and args[0].dtype == int64 and (narrow := self._all(args))
+                op in COMPARISONS and args[0].dtype == int64 and (narrow := self._all(args))
             ):
                 return replace(node, args=narrow)
             case Var() | Call() if node.dtype == int64 and (plain := self._narrowed(node)):

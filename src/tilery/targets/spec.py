@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import difflib
 import numbers
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from tilery.errors import TargetError
+from tilery.errors import TargetError, choices_hint
 from tilery.targets.cpu import INSTRUCTION_SETS
 from tilery.targets.limits import Limits
 
@@ -66,11 +65,11 @@ def parse_spec(spec: object) -> Spec:
         )
     kind = given.pop("kind", None)
     if not isinstance(kind, str) or not kind:
-        raise TargetError(f"the target {spec!r} names no kind", hint=_suggest("", _KINDS))
+        raise TargetError(f"the target {spec!r} names no kind", hint=choices_hint("", _KINDS))
     kind = _KIND_ALIASES.get(kind, kind)
     is_gpu = given.pop("gpu", kind in _GPU_KINDS) in (True, "true", "1")
     if kind not in _KINDS and not is_gpu:
-        raise TargetError(f"unknown target {kind!r}", hint=_suggest(kind, _KINDS))
+        raise TargetError(f"unknown target {kind!r}", hint=choices_hint(kind.lower(), _KINDS))
     if kind in _KINDS and is_gpu != (kind in _GPU_KINDS):
         raise TargetError(f"the {kind} target is {'no' if is_gpu else 'a'} GPU", hint='leave out "gpu"')
     options: dict[str, int | str] = {"arch": "sm_80"} if kind == "cuda-sim" else {}
@@ -102,16 +101,10 @@ def _split(text: str) -> dict[Any, Any]:
 def _checked(kind: str, name: str, value: object) -> int | str:
     known = _KINDS.get(kind, _GPU)
     if name not in known:
-        hint = _suggest(str(name), known) if known else "it takes none"
+        hint = choices_hint(str(name).lower(), known) if known else "it takes none"
         raise TargetError(f"the {kind} target has no option {name!r}", hint=hint)
     pattern, described = known[name] or (r"[1-9]\d{0,17}", "a positive integer")
     text = str(value)
     if not isinstance(value, str | numbers.Integral) or not re.fullmatch(pattern, text):
         raise TargetError(f"{name} of the {kind} target must be {described}, but is {value!r}")
     return int(text) if text.isdecimal() else text
-
-
-def _suggest(name: str, known: Collection[str]) -> str:
-    close = difflib.get_close_matches(name.lower(), known, n=1)
-    listed = f"the choices are {', '.join(known)}"
-    return f"did you mean {close[0]!r}? ({listed})" if close else listed

@@ -22,8 +22,8 @@ if TYPE_CHECKING:
     from tilery.backends.interpreter.concurrent.watch import Watch
     from tilery.backends.interpreter.races import BlockHistory
 
-# A cell's state. One that was stored a tainted value holds `_DEFINED + taint`.
-_FRESH, _DEFINED = 0, 1
+# A cell's state is 0 until it is stored to, and then `_DEFINED` plus the taint of its value.
+_DEFINED = 1
 _POISON_BYTE = 0xCD
 
 

@@ -10,11 +10,10 @@ from tilery import dtypes
 from tilery.backends.cfamily.printer import bits_of
 from tilery.dtypes import DType, float32, int32, uint32
 from tilery.ir import Call, Cast, Const, Expr, Node, PrimFunc, Select, build
-from tilery.ir.intrinsics import INTRINSICS, Result
+from tilery.ir.intrinsics import COMPARISONS, INTRINSICS, Result
 from tilery.ir.traversal import map_children, rewrite
 from tilery.passes.legalize import is_narrow_float
 
-_COMPARISONS = frozenset({"lt", "le", "gt", "ge", "eq", "ne"})
 _ON_BOOLS = {"min": "bit_and", "min_nan": "bit_and", "max": "bit_or", "max_nan": "bit_or", "bit_xor": "ne"}
 _SMALLEST_NORMAL = 2.0**-126
 
@@ -156,7 +155,7 @@ def hide_from_fast_math(func: PrimFunc) -> PrimFunc:
                 return Call("reinterpret", (_opaque(build.const(bits_of(node), uint32)),), float32)
             case Const(0) if is_narrow_float(node.dtype):
                 return _opaque(node)
-            case Call(op, (a, Const(0) as zero)) if op in _COMPARISONS:
+            case Call(op, (a, Const(0) as zero)) if op in COMPARISONS:
                 return replace(node, args=(hide(a), zero))
             case Call("neg", (a,)) if node.dtype == float32:
                 return replace(node, args=(_opaque(hide(a)),))

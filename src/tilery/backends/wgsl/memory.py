@@ -64,19 +64,15 @@ def _unsigned(size_bytes: int) -> DType:
     return DType(f"uint{8 * size_bytes}")
 
 
-def _as(value: Expr, dtype: DType) -> Expr:
-    return value if value.dtype == dtype else build.fold(Call("reinterpret", (value,), dtype))
-
-
 def _to_bits(value: Expr) -> Expr:
-    return build.cast(_as(value, _unsigned(value.dtype.bytes)), uint32)
+    return build.cast(build.reinterpret(value, _unsigned(value.dtype.bytes)), uint32)
 
 
 def _from_bits(bits: Expr, dtype: DType) -> Expr:
     """The value in the low bits."""
     if dtype.is_integer:
         return build.cast(bits, dtype)
-    return _as(build.cast(bits, _unsigned(dtype.bytes)), dtype)
+    return build.reinterpret(build.cast(bits, _unsigned(dtype.bytes)), dtype)
 
 
 def _shifted(op: str, value: Expr, count: Expr | int) -> Expr:
@@ -197,7 +193,9 @@ class _Packer:
     def _store(self, steps: _Steps, data: Var, offset: Expr, value: Expr) -> None:
         size = value.dtype.bytes
         if data not in self._packed or size == _WORD_BYTES:
-            steps.append(BufferStore(*self._cell(data, offset), _as(value, self._views[data].dtype)))
+            steps.append(
+                BufferStore(*self._cell(data, offset), build.reinterpret(value, self._views[data].dtype))
+            )
             return
         offset = steps.named("offset", offset)
         cell = self._cell(data, _word_of(offset, size))
@@ -259,7 +257,9 @@ class _Packer:
                 self._load(source.buffer.data, unit, _plus(start, count * reads + n)) for n in range(reads)
             ]
             if reads == writes == 1:
-                self._store(steps, to.buffer.data, _plus(to_start, count), _as(parts[0], to_unit))
+                self._store(
+                    steps, to.buffer.data, _plus(to_start, count), build.reinterpret(parts[0], to_unit)
+                )
                 continue
             placed = [_shifted("shl", _to_bits(part), n * unit.bits) for n, part in enumerate(parts)]
             bits = steps.named("bits", reduce(lambda a, b: build.call("bit_or", a, b), placed))

@@ -24,28 +24,28 @@ from tilery.errors import Span
 from tilery.ir import AddressOf, Call, Cast, Expr, Node, PointerType, PrimFunc, Scope
 from tilery.ir.traversal import children
 from tilery.passes.legalize import legalize_arithmetic, lower_private_atomics
-from tilery.passes.runner import Pass
+from tilery.passes.runner import Pass, bound
 
 _DTYPES_HINT = "use a dtype of up to 32 bits"
 
 
 def pipeline(launch: PrimFunc, model: GpuModel, pass_configs: Mapping[str, Any]) -> list[Pass]:
     return [
-        shared.bound(refuse_vector_types, model=model),
-        shared.bound(refuse_dtypes, target=model.name, is_refused=_is_missing, hint=_DTYPES_HINT),
-        shared.bound(refuse_grid_waits, target=model.name),
+        bound(refuse_vector_types, model=model),
+        bound(refuse_dtypes, target=model.name, is_refused=_is_missing, hint=_DTYPES_HINT),
+        bound(refuse_grid_waits, target=model.name),
         *shared.pipeline(launch, model, pass_configs, thread_passes=[swizzle_tiles]),
         fence_global_memory,  # Before the buffer of reports, which needs no order.
         record_reports,
         prove_uniformity,
-        shared.bound(lower_private_atomics, scopes=(Scope.LOCAL, Scope.VAR)),
+        bound(lower_private_atomics, scopes=(Scope.LOCAL, Scope.VAR)),
         expand_remainders,
         legalize_scalars,
         unroll_loops,  # Constant offsets make constant shifts below.
         pack_memory,
         legalize_arithmetic,
         legalize_operators,
-        shared.bound(refuse_the_rest, model=model),
+        bound(refuse_the_rest, model=model),
         hide_from_fast_math,  # After all folding.
         order_evaluation,
     ]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -16,7 +15,7 @@ from tilery.arrays.sparse.levels import MAX_INT32, Array
 from tilery.arrays.sparse.operands import dense_array
 from tilery.arrays.sparse.validation import value_dtype
 from tilery.dtypes import DType
-from tilery.errors import ArgumentError, FormatError
+from tilery.errors import ArgumentError, FormatError, did_you_mean
 from tilery.formats import Format
 from tilery.notation import Assignment
 from tilery.notation.dense import HALVES
@@ -48,10 +47,7 @@ def in_order(
         given.setdefault(result, out)
     for name in given:
         if name not in names:
-            close = difflib.get_close_matches(name, names, n=1)
-            raise ArgumentError(
-                f"{takes}, but got one called {name}", hint=f"did you mean {close[0]}?" if close else None
-            )
+            raise ArgumentError(f"{takes}, but got one called {name}", hint=did_you_mean(name, names))
     if missing := [name for name in names if name not in given]:
         raise ArgumentError(
             f"{takes}, but {', '.join(missing)} {'is' if len(missing) == 1 else 'are'} missing"

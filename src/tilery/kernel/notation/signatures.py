@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import functools
 from collections.abc import Collection, Mapping
 from dataclasses import replace
@@ -12,7 +11,7 @@ import numpy as np
 
 from tilery.abi.signature import Operand, Signature
 from tilery.arrays.sparse.validation import value_dtype
-from tilery.errors import ArgumentError, CompileError, FormatError
+from tilery.errors import ArgumentError, CompileError, FormatError, did_you_mean
 from tilery.formats import Format, FormatLike
 from tilery.kernel.notation.operands import operand_dtype
 from tilery.notation import parse
@@ -65,8 +64,7 @@ def _by_name(what: str, given: Any, names: Collection[str]) -> dict[str, Any]:
     choices = given if isinstance(given, Mapping) else dict.fromkeys(names, given)
     for name in choices:
         if name not in names:
-            close = difflib.get_close_matches(str(name), names, n=1)
-            hint = f"did you mean {close[0]}?" if close else f"name some of {', '.join(names)}"
+            hint = did_you_mean(str(name), names) or f"name some of {', '.join(names)}"
             raise CompileError(f"{what} names {name!r}, which the expression does not have", hint=hint)
     return {name: choice for name, choice in choices.items() if choice is not None}
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from tilery import dtypes
 from tilery.dtypes import DType, float16, float32, int8, int16, uint8, uint16
-from tilery.ir import Call, Expr, build
+from tilery.ir import Expr, build
 from tilery.ir.build import call, cast
 
 # With its exponent in the lowest bits of a float16's, an e2m1 is this much too small.
@@ -31,13 +31,14 @@ def decode(code: Expr, dtype: DType) -> Expr:
     if dtype.kind == "int":
         return call("shr", cast(call("shl", code, 4), int8), 4)
     spread = call("shr", cast(call("shl", cast(code, uint16), 12), int16), 3)
-    return call("mul", cast(_as(call("bit_and", cast(spread, uint16), 0x8E00), float16), float32), _SCALE)
+    half = build.reinterpret(call("bit_and", cast(spread, uint16), 0x8E00), float16)
+    return call("mul", cast(half, float32), _SCALE)
 
 
 def encode(value: Expr, dtype: DType) -> Expr:
     if dtype.is_integer:
         return call("bit_and", cast(value, uint8), 15)
-    bits = call("shr", _as(cast(call("mul", value, 1 / _SCALE), float16), uint16), 9)
+    bits = call("shr", build.reinterpret(cast(call("mul", value, 1 / _SCALE), float16), uint16), 9)
     # One product brings the sign, in bit 6, next to the other three.
     return cast(call("shr", call("mul", bits, 0x1200), 12), uint8)
 
@@ -57,7 +58,3 @@ def _round(value: Expr) -> Expr:
     step = build.select(call("lt", size, 2.0), below_2, build.select(call("lt", size, 4.0), below_4, above))
     rounded = call("mul", call("round", call("div", value, step)), step)
     return call("max", call("min", rounded, 6.0), -6.0)
-
-
-def _as(value: Expr, dtype: DType) -> Expr:
-    return build.fold(Call("reinterpret", (value,), dtype))

@@ -12,8 +12,6 @@ from tilery.ir import (
     Buffer,
     BufferLoad,
     BufferStore,
-    Node,
-    Parallel,
     PrimFunc,
     Scope,
     Stmt,
@@ -21,18 +19,12 @@ from tilery.ir import (
 )
 from tilery.ir.effects import memory_read
 from tilery.ir.traversal import defined_vars, free_vars, rewrite, substitute, walk
-from tilery.passes.tile_loops import serial_nest
+from tilery.passes.tile_loops import serial_nest, serially
 
 
 def with_serial_loops(func: PrimFunc) -> PrimFunc:
     """Independence is proved, and not taken from `T.Parallel`."""
-
-    def rule(node: Node) -> Node | Body:
-        return (
-            serial_nest(node.vars, node.extents, node.body, node.span) if isinstance(node, Parallel) else node
-        )
-
-    return rewrite(func, rule)
+    return replace(func, body=serially(func.body))
 
 
 def with_sizes_written_out(func: PrimFunc) -> PrimFunc:
