@@ -147,6 +147,19 @@ def test_quantized_linear_is_as_exact_as_float32_with_any_instructions(rng, isa,
     assert (error <= 3e-7 * np.abs(x).sum(1, keepdims=True) * np.abs(weight).max()).all()
 
 
+def test_quantized_linear_in_fixed_point_covers_the_range_of_float32(rng):
+    if "avx2" not in tilery.Target("cpu").cpu.features:
+        pytest.skip("this processor lacks AVX2")
+    packed = ops.quantize(random(rng, 165, 100) / 50, 4, 24)
+    x = random(rng, 6, 100) * np.float32([[3e37], [1e-35], [1], [1], [1], [1]])
+    x[2] *= 10 ** rng.uniform(-15, 15, 100)
+    x[3, 99], x[4, 99], x[5, 0] = 1e8, np.inf, np.nan
+    y = ops.quantized_linear(x, packed, target="cpu")
+    expected = x[:4].astype(np.float64) @ packed.dequantize().T
+    assert (np.abs(y[:4] - expected) <= 5e-7 * np.abs(expected).max(1, keepdims=True)).all()
+    assert not np.isfinite(y[4:]).any()
+
+
 def test_device_arrays_stay_on_their_device(target, rng):
     x = random(rng, 2, 3, 38)
     y = ops.softmax(tilery.to_device(x))

@@ -123,7 +123,14 @@ def quantized_linear(machine, dtype, bias_dtype, n, k, bits, group, rounds_x, ac
             if rounds_x or m <= _MOST_SINGLE_ROWS:
                 digits = 1 if rounds_x else integer_products.EXACT_DIGITS
                 integer_products.by_integers(
-                    x, words, scales, y, bits, digits, lambda total, column: finished(total, bias, column)
+                    machine,
+                    x,
+                    words,
+                    scales,
+                    y,
+                    bits,
+                    digits,
+                    lambda total, column: finished(total, bias, column),
                 )
             else:
                 by_tiles(x, words, scales, bias, y)
