@@ -196,3 +196,17 @@ def test_short_vector_loops_share_their_inner_loops_and_a_chosen_maximum_is_one_
     x = rng.standard_normal((50, 32), np.float32)
     x[::7, ::3], x[:, 5] = np.nan, np.nan
     np.testing.assert_array_equal(kernel(x), np.fmax.reduce(x, initial=-1), strict=True)
+
+
+def test_a_choice_between_the_compared_values_keeps_nan_and_the_sign_of_zero():
+    @T.prim_func
+    def main(A: T.Tensor((32,)), B: T.Tensor((32,)), Y: T.Tensor((4, 32))):
+        with T.Kernel(1, threads=1):
+            for j in T.Parallel(32):
+                for row, is_first in enumerate([A[j] < B[j], A[j] > B[j], B[j] < A[j], B[j] > A[j]]):
+                    Y[row, j] = T.if_then_else(is_first, A[j], B[j])
+
+    a, b = (np.resize(each, 32) for each in np.meshgrid(*[np.float32([np.nan, -1, -0.0, 0, 2])] * 2))
+    expected = np.where([a < b, a > b, b < a, b > a], a, b)
+    y = tilery.compile(main, out_idx=[2], target="cpu")(a, b)
+    np.testing.assert_array_equal(y.view(np.int32), expected.view(np.int32))

@@ -4,10 +4,26 @@ The softmax then sums nothing across a vector. A panel of queries is as wide as 
 so the queries and the weights are packed as they lie, and keys and values need no packing at all.
 """
 
+import functools
+
 import tilery.language as T
 
 _BLOCK_QUERIES = 128
 _BLOCK_KEYS = 64
+# A minimax fit of 2 ** f from -1/2 to 1/2, within 1e-7. The highest power is first.
+_POWERS = (0.0013269406, 0.00967129413, 0.0555071123, 0.240222469, 0.693147004, 1.0)
+# Adding this rounds a float32 to a whole number, and leaves that in its last bits as a biased exponent.
+_ROUNDER = 1.5 * 2**23 + 127
+
+
+@T.macro
+def _weight(exponent):
+    """`T.exp2` in half the instructions, since no weight is large, and a subnormal one may be 0."""
+    clamped = T.if_then_else(exponent < -127, -127.0, exponent)  # which keeps NaN
+    rounded = clamped + _ROUNDER
+    fraction = clamped - (rounded - _ROUNDER)
+    power = functools.reduce(lambda total, each: total * fraction + each, _POWERS)
+    return power * T.reinterpret(T.reinterpret(rounded, T.int32) << 23, T.float32)
 
 
 @T.macro
@@ -29,6 +45,7 @@ def by_panels(machine, q, k, v, scale, y, visible_keys):
         sums = T.alloc_shared((panels, value_dim, width), T.float32)
         largest = T.alloc_shared((panels, width), T.float32)
         total = T.alloc_shared((panels, width), T.float32)
+        seen = T.alloc_shared((panels, width), T.int32)
         # The last queries see the most keys, so they start first.
         first, head = (blocks - 1 - bx // group) * block_m, kv_head * group + bx % group
         used = T.min(T.ceildiv(queries - first, width), panels)
@@ -38,6 +55,8 @@ def by_panels(machine, q, k, v, scale, y, visible_keys):
             for i, d in T.Parallel(width, dim):
                 q_tile[p, d, i] = q_rows[i, d] * scale
             T.clear(sums[p, :, :])
+            for i in T.Parallel(width):
+                seen[p, i] = visible_keys(first + p * width + i)
         T.clear(total)
         # A finite start, so that a first tile whose scores are all -inf gives no NaN.
         T.fill(largest, T.min_value(T.float32))
@@ -49,18 +68,18 @@ def by_panels(machine, q, k, v, scale, y, visible_keys):
                 if step * block_n < visible_keys(start + width - 1):
                     T.gemm(k_tile, q_tile[p, :, :], scores, clear_accum=True)
                     if (step + 1) * block_n > visible_keys(start):
-                        for i in T.Parallel(width):
-                            seen = T.int32(visible_keys(start + i) - step * block_n)
-                            for j in range(block_n):
-                                scores[j, i] = T.if_then_else(T.int32(j) < seen, scores[j, i], hidden)
+                        for j in range(block_n):
+                            key = T.alloc_var(T.int32, step * block_n + j)
+                            for i in T.Parallel(width):
+                                scores[j, i] = T.if_then_else(key < seen[p, i], scores[j, i], hidden)
                     for i in T.Parallel(width):
                         top = T.alloc_var(T.float32, largest[p, i])
                         for j in range(block_n):
                             top = T.if_then_else(scores[j, i] > top, scores[j, i], top)
-                        rescale = T.exp2(largest[p, i] - top)
+                        rescale = _weight(largest[p, i] - top)
                         weights = T.alloc_var(T.float32, 0)
                         for j in range(block_n):
-                            weight = T.exp2(scores[j, i] - top)
+                            weight = _weight(scores[j, i] - top)
                             scores[j, i] = weight
                             weights += weight
                         for d in range(value_dim):

@@ -171,8 +171,9 @@ class VectorExpressions:
         finally:
             self._open_selects -= 1
         match condition:
-            case Call("gt" | "lt" as op, compared) if compared == (if_true, if_false) and node.dtype.is_float:
-                return build.call("max_ordered" if op == "gt" else "min_ordered", if_true, if_false)
+            case Call("gt" | "lt" as op, (a, b)) if node.dtype.is_float and {a, b} == {if_true, if_false}:
+                is_larger = (op == "gt") == (a == if_true)
+                return build.call("max_ordered" if is_larger else "min_ordered", if_true, if_false)
         match if_true, if_false:
             case Call("load_masked", (_, used)), Const() if used == condition and if_false == build.const(
                 0, if_false.dtype
