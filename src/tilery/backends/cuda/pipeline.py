@@ -24,7 +24,7 @@ from tilery.backends.gpu.reports import record_prints
 from tilery.backends.gpu.swizzle import undescribable_memory
 from tilery.backends.gpu.swizzling import swizzle_tiles
 from tilery.ir import PrimFunc
-from tilery.passes.runner import Pass
+from tilery.passes.runner import Pass, bound
 
 _WITHOUT_PRODUCER = ("tl.disable_warp_specialized", "tl.disable_tma_lower")
 
@@ -43,15 +43,15 @@ def pipeline(launch: PrimFunc, model: GpuModel, arch: str, pass_configs: Mapping
     )
     has_producer = arch == "sm_90a" and not any(map(pass_configs.get, _WITHOUT_PRODUCER))
     tile_passes = [
-        *[shared.bound(add_producer_warp, model=model)] * (has_producer and has_barriers),
+        *[bound(add_producer_warp, model=model)] * (has_producer and has_barriers),
         track_lanes,  # A producer warp must not be counted at the block's barrier.
-        *[shared.bound(pipeline_copies, model=model)] * (generation >= 80 and has_barriers),
-        *[shared.bound(lower_transfers, model=model)] * (generation >= 90),
+        *[bound(pipeline_copies, model=model)] * (generation >= 80 and has_barriers),
+        *[bound(lower_transfers, model=model)] * (generation >= 90),
         *[copy_by_panels] * tensor_cores.has_wgmma,
         commit_products,
     ]
     return [
-        shared.bound(refuse_vector_types, model=model),
+        bound(refuse_vector_types, model=model),
         *shared.pipeline(
             launch,
             model,

@@ -34,7 +34,7 @@ from tilery.ir import (
     Var,
     build,
 )
-from tilery.ir.intrinsics import has_effect
+from tilery.ir.intrinsics import COMPARISONS, has_effect
 from tilery.ir.storage import element_offset
 from tilery.ir.traversal import free_vars, map_children, walk
 from tilery.passes.scoped import ScopedRewriter, analyzer_for
@@ -47,7 +47,6 @@ _ARITHMETIC = frozenset(
 )
 # The low bits of their results depend on the low bits of their operands alone.
 _MODULAR = frozenset({"add", "sub", "mul", "neg", "bit_and", "bit_or", "bit_xor", "bit_not"})
-_COMPARISONS = frozenset({"lt", "le", "gt", "ge", "eq", "ne"})
 
 
 def narrow_indices(func: PrimFunc, model: GpuModel) -> PrimFunc:
@@ -140,7 +139,7 @@ class _Narrower(ScopedRewriter):
                     self._note_origin(var, (start, stop))
                     counter, inner = self._rename(var), known.in_loop(var, start, stop)
                     return replace(node, var=counter, start=first, stop=limit, body=self.body(body, inner))
-            case Call(op, (a, b)) if op in _COMPARISONS and a.dtype == int64:
+            case Call(op, (a, b)) if op in COMPARISONS and a.dtype == int64:
                 left, right = self._narrow(a, known), self._narrow(b, known)
                 if left is not None and right is not None:
                     return replace(node, args=(left, right))
