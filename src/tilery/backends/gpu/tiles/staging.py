@@ -18,6 +18,7 @@ from tilery.backends.gpu.tiles.homes import scratch_budget
 from tilery.backends.gpu.tiles.inference import fitting_layout, misfits
 from tilery.backends.gpu.tiles.loops import can_replicate, emit_loop
 from tilery.backends.gpu.tiles.places import Place
+from tilery.backends.gpu.tiles.regrouping import regrouped
 from tilery.backends.gpu.tiles.uses import pushed
 from tilery.backends.gpu.tiles.work import Fragments, Loop
 from tilery.dtypes import int64
@@ -46,6 +47,8 @@ def emit_staged(loop: Loop, fragments: Fragments) -> Body:
     is_single = is_replicated and not can_replicate(loop.body)
     if is_single:  # One thread runs each iteration, so it cannot keep replicas up to date.
         stray += [each for each, uses in loop.uses.items() if any(use.writes for use in uses)]
+    if not stray and (code := regrouped(loop, fragments)):
+        return code
     before: Body = ()
     after: Body = ()
     for fragment in dict.fromkeys(stray):
