@@ -148,3 +148,15 @@ def test_memory_is_read_about_once(target, make, options, rng):
 def test_a_matmul_of_narrow_operands_uses_tensor_cores(target, dtype, transpose_b, rng):
     kernel = simulated(nests.matmul(64, 64, 64, dtype, transpose_b=transpose_b), rng)
     assert any(name.startswith("mma") for name in kernel.last_report.instructions)
+
+
+@pytest.mark.parametrize("dtype, columns", [("float32", 512), ("float16", 1024), ("float64", 512)])
+def test_each_thread_has_a_whole_load_of_a_long_row(dtype, columns):
+    @T.prim_func
+    def row_sums(X: T.Tensor((64, 8192), dtype), y: T.Tensor((64,))):
+        for i in range(64):
+            y[i] = 0
+            for j in range(8192):
+                y[i] += T.float32(X[i, j])
+
+    assert explain(row_sums, "cuda -arch=sm_80").values["block_columns"] == columns

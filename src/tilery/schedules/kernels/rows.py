@@ -55,7 +55,7 @@ from tilery.schedules.tiling import (
 
 _CPU_BLOCK_ELEMENTS = 1 << 15
 _CPU_STRIP_BYTES = 8192
-_ELEMENTS_PER_THREAD = 4
+_LEAST_PER_THREAD, _WIDEST_LOAD_BYTES = 4, 16
 _MOST_KEPT_PER_THREAD = 32
 
 Kept = dict[Var, list[Bind]]  # for the result of each fold, the values of its elements that are used again
@@ -195,16 +195,18 @@ def _tile_sizes(work: Fused, runs_across_rows: bool, machine: Machine) -> tuple[
     if not machine.is_gpu:
         return max(min(_CPU_STRIP_BYTES // widest.bytes, rows), 1), 1, 1
     longest = max((Space(fold.axes) for fold in work.folds), key=lambda space: space.estimate)
-    threads = machine.threads
+    # With less than a whole load for each thread, some would have none.
+    largest = max((access.buffer.dtype.bytes for access in accesses(tuple(work.folds))), default=widest.bytes)
+    threads, each = machine.threads, max(_WIDEST_LOAD_BYTES // largest, _LEAST_PER_THREAD)
     while True:
         if runs_across_rows:
             height = min(machine.warp, threads, power_of_two(rows))
             width = min(threads // height, power_of_two(longest.estimate))
         elif longest.size is not None and longest.size <= threads * _MOST_KEPT_PER_THREAD:
             width = min(power_of_two(longest.size), round_up(longest.size, threads))
-            height = min(max(threads * _ELEMENTS_PER_THREAD // width, 1), threads, power_of_two(rows))
+            height = min(max(threads * each // width, 1), threads, power_of_two(rows))
         else:
-            height, width = 1, threads * _ELEMENTS_PER_THREAD
+            height, width = 1, threads * each
         per_row = sum(round_up(height * step.var.dtype.bytes, 16) for step in work.steps)
         # Some targets cannot reuse the memory of one dtype for another.
         dtypes = {fold.var.dtype for fold in work.folds}
