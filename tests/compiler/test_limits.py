@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 import tilery
+import tilery.language as T
 from support.long_programs import KINDS, deep_program, long_program
 from support.toolchains import require_module
 from tilery.abi import CompileOptions
@@ -72,6 +73,46 @@ def test_a_sum_of_hundreds_of_integers_compiles():
     a = np.arange(512, dtype=np.int32)
     tilery.compile(kernel("A[0] = sum(A[k] for k in list(range(1, 400)))"), target="cpu")(a)
     assert a[0] == sum(range(400))
+
+
+def scrambled(x, rounds):
+    """Each round uses the last one twice."""
+    for _ in range(rounds):
+        x = (x ^ (x >> 7)) * 31
+    return x
+
+
+def test_a_plain_helper_that_reuses_its_steps_compiles(target):
+    @T.prim_func
+    def main(A: T.Tensor((64,), "int32")):
+        with T.Kernel(1):
+            for i in T.Parallel(64):
+                A[i] = scrambled(A[i], 20)
+
+    tilery.ir.assert_structural_equal(tilery.from_source(main.script()), main)
+    a = np.arange(64, dtype=np.int32)
+    expected = scrambled(a, 20)
+    tilery.compile(main)(a)
+    np.testing.assert_array_equal(a, expected)
+
+
+@pytest.mark.parametrize(
+    "value, words",
+    [
+        ("reduce(lambda x, _: x * x + x, list(range(40)), A[0]) if A[1] else 0", "100000 operations"),
+        ("reduce(lambda x, _: A[x], list(range(40)), 0)", "nested more than 10 deep"),
+    ],
+)
+def test_an_expression_that_would_grow_without_bound_is_refused(value, words):
+    with pytest.raises(tilery.CompileError, match=words):
+        kernel(f"from functools import reduce\nA[0] = {value}")
+
+
+def test_any_and_max_take_hundreds_of_values():
+    a = np.arange(512, dtype=np.int32)
+    func = kernel("A[0] = max(A[k] for k in list(range(1, 400))) + (A[9] in list(range(0, 1200, 3)))")
+    tilery.compile(func, target="interpreter")(a)
+    assert a[0] == 400
 
 
 def test_only_so_much_is_unrolled():

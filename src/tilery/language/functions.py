@@ -134,6 +134,13 @@ def align_up(a: object, b: object) -> Any:
     return ceildiv(a, b) * b
 
 
+def _joined(op: str, parts: list[Expr]) -> Expr:
+    """An associative operator over all of them, in order. Many are halved, to keep the tree shallow."""
+    if len(parts) > 32:
+        parts = [_joined(op, parts[: len(parts) // 2]), _joined(op, parts[len(parts) // 2 :])]
+    return reduce(lambda a, b: build.call(op, a, b), parts)
+
+
 def _extreme(op: str, values: tuple[object, ...]) -> Any:
     operands: list[Any] = _operands(op, *values)
     if _are_python(operands, int, float):
@@ -142,7 +149,7 @@ def _extreme(op: str, values: tuple[object, ...]) -> Any:
         return best if _are_python(operands, int) else float(best)
     dtype = promotion.promoted(operands)
     exprs = [promotion.convert(each, dtype) for each in operands]
-    return Scalar(reduce(lambda a, b: build.call(op, a, b), exprs))
+    return Scalar(_joined(op, exprs))
 
 
 @builtin
@@ -169,8 +176,7 @@ def clamp(
 
 
 def _connect(op: str, values: tuple[object, ...]) -> Scalar:
-    tests = map(promotion.truth, _operands(op.capitalize(), *values))
-    return Scalar(reduce(lambda a, b: build.call(op, a, b), tests))
+    return Scalar(_joined(op, [promotion.truth(each) for each in _operands(op.capitalize(), *values)]))
 
 
 @builtin
@@ -287,7 +293,7 @@ def meta_var(value: Any) -> Any:
     tracer = active.get()
     if isinstance(value, Scalar) and not isinstance(value.expr.ty, PointerType):
         if tracer:
-            tracer.keep_whole(value.expr)
+            tracer.growth.count_as_leaf(value.expr)  # That is how a script holds a deep expression.
         value = Alias(value.expr, value.origin)
     if tracer:
         tracer.kept += [value, *(value if isinstance(value, tuple | list) else ())]

@@ -50,8 +50,9 @@ class Scalar(Traced):
 
     def __init__(self, expr: Expr, origin: Point | None = None) -> None:
         tracer = active.get()
-        if tracer and type(self) is Scalar and origin is None:
-            expr = tracer.shallow(expr)
+        if tracer and type(self) is Scalar:
+            tracer.growth.check(expr)
+            expr = tracer.manageable(expr) if origin is None else expr
         self._expr = expr
         self.origin = origin
         self._moment: Moment | None = tracer.now() if tracer and not isinstance(expr, Var | Const) else None

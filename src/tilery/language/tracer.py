@@ -20,9 +20,10 @@ from tilery.ir.effects import own_accesses
 from tilery.ir.externs import EXTERN
 from tilery.ir.intrinsics import INDEX_ARITHMETIC
 from tilery.ir.storage import is_per_thread
-from tilery.ir.traversal import children, defined_vars, walk
+from tilery.ir.traversal import defined_vars, walk
 from tilery.language.containers import Containers
 from tilery.language.diagnostics import here, mistake
+from tilery.language.growth import Growth
 from tilery.language.index_facts import IndexFacts
 from tilery.language.python_state import Change
 
@@ -30,8 +31,6 @@ if TYPE_CHECKING:
     from tilery.language.random import Stream
     from tilery.language.thread_level.scopes import Scopes
 
-# Passes recurse over expressions, with several of Python's 1000 frames for each level.
-_MAX_DEPTH = 64
 MAX_NESTING = 64  # of run-time loops and branches
 MAX_STATEMENTS = 20_000
 
@@ -139,7 +138,7 @@ class Tracer:
         self.thread_reducer: object = None
         # What atomics have returned, until the user gives it a name.
         self.unnamed_results: set[Var] = set()
-        self._depths: dict[int, tuple[ir.Node, int]] = {}  # by id, with the node that has it
+        self.growth = Growth()
         self._atomic_results: set[Var] = set()
         self._live: set[Var | Buffer] = set()
         self._written_at: dict[Var | None, int] = {}
@@ -262,19 +261,10 @@ class Tracer:
         self.facts.bind(var, value)
         return var
 
-    def shallow(self, value: Expr) -> Expr:
-        """`value`, or a name for it if it is too deep, as `sum` over many terms can be."""
+    def manageable(self, value: Expr) -> Expr:
+        """`value`, or a name for it if it is too large, as `sum` over many terms can be."""
         can_bind = not self.conditional_depth and self.launch is not None
-        return self.bind("partial", value) if can_bind and self._depth(value) > _MAX_DEPTH else value
-
-    def keep_whole(self, value: Expr) -> None:
-        """Count `value` as a leaf, which is how a script holds a deep expression."""
-        self._depths[id(value)] = value, 1
-
-    def _depth(self, node: ir.Node) -> int:
-        if id(node) not in self._depths:
-            self._depths[id(node)] = node, 1 + max(map(self._depth, children(node)), default=0)
-        return self._depths[id(node)][1]
+        return self.bind("partial", value) if can_bind and self.growth.needs_name(value) else value
 
     # Loads
 
