@@ -1,4 +1,4 @@
-"""Random programs that a target once got wrong or refused, shrunk. Each runs on the targets that failed."""
+"""Random programs that a target once got wrong or refused, shrunk."""
 
 import numpy as np
 import pytest
@@ -31,3 +31,21 @@ def test_small_indices_of_either_sign_need_no_int64(target):
         for k in range(t, 0, -2):
             expected[t, (~k ^ 1) // -3 + int(-k / 2) % 4] += 16
     assert_same(found, expected)
+
+
+@pytest.mark.parametrize("shape", [(2, 1, 3), (3, 1, 3), (3, 3, 1), (1, 2, 3), (2, 1, 1)], ids=str)
+def test_a_transpose_swaps_the_last_two_axes_even_if_one_has_extent_1(target, shape):
+    batch, rows, columns = shape
+
+    @tilery.jit
+    def swap(X: T.Tensor(shape, T.int32), Y: T.Tensor((2, batch, columns, rows), T.int32)):
+        with T.Kernel(1, threads=4):
+            tile = T.alloc_shared((batch, columns, rows), T.int32)
+            T.transpose(X, tile)
+            T.copy(tile, Y[0, :, :, :])
+            T.transpose(X[:, :, :], Y[1, :, :, :])
+
+    x = np.arange(batch * rows * columns, dtype=np.int32).reshape(shape)
+    found = np.zeros((2, batch, columns, rows), np.int32)
+    swap(x, found)
+    assert_same(found, np.stack([x.swapaxes(1, 2)] * 2))

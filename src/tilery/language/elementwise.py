@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from tilery import dtypes, ir
 from tilery.ir import Scope, build
 from tilery.language import promotion
 from tilery.language.allocation import new_buffer
-from tilery.language.buffers import Array, Point
+from tilery.language.buffers import Array, Point, Slice
 from tilery.language.diagnostics import builtin, describe, here, mistake
 from tilery.language.regions import elements, point_of, region_of, shape_text
 from tilery.language.scalars import Scalar, as_int, plain
@@ -43,10 +41,13 @@ def transpose(src: object, dst: object) -> None:
     """`dst[j, i] = src[i, j]`, over the last two axes."""
     tracer = current("T.transpose")
     source, target = region_of(src, "the source of T.transpose"), region_of(dst, "the result of T.transpose")
-    swapped: list[Any] = [source.extents[axis] for axis in source.axes]
-    swapped[-2:] = swapped[-2:][::-1]
-    given = [target.extents[axis] for axis in target.axes]
-    if len(given) != len(swapped) or not all(map(tracer.facts.are_equal, given, swapped)):
+    # The axes as they were written come first: without one of extent 1, two others would be the last.
+    for old, new in [(_written_axes(src, source), _written_axes(dst, target)), (source.axes, target.axes)]:
+        order = [*old[:-2], *old[-2:][::-1]]
+        swapped, given = [source.extents[axis] for axis in order], [target.extents[axis] for axis in new]
+        if len(given) == len(swapped) and all(map(tracer.facts.are_equal, given, swapped)):
+            break
+    else:
         raise mistake(
             f"T.transpose of {source.buffer.name} {shape_text(source)} does not fit "
             f"{target.buffer.name} {shape_text(target)}",
@@ -57,18 +58,20 @@ def transpose(src: object, dst: object) -> None:
         scope = Scope.FRAGMENT if is_shared else Scope.LOCAL
         staged = new_buffer(f"{source.buffer.name}_staged", source.extents, source.buffer.dtype, scope)
         tracer.emit(ir.Allocate(staged, span=here()))
-        for old, new in elements(tracer, source, build.whole(staged), is_shared=is_shared):
-            new.store(old.load())
+        for element, copy in elements(tracer, source, build.whole(staged), is_shared=is_shared):
+            copy.store(element.load())
         source = build.whole(staged)
-    order = list(source.axes)
-    order[-2:] = order[-2:][::-1]
     counted = ir.Region(target.buffer, build.whole(target.buffer).starts, target.extents)
     for to_point, offsets in elements(tracer, target, counted, is_shared=is_shared):
         indices = list(map(Scalar, source.starts))
-        for axis, along in zip(order, target.axes, strict=True):
+        for axis, along in zip(order, new, strict=True):
             step = offsets.indices[along]
             indices[axis] = step if as_int(indices[axis]) == 0 else indices[axis] + step
         to_point.store(Point(source.buffer, tuple(indices)).load())
+
+
+def _written_axes(operand: object, region: ir.Region) -> tuple[int, ...]:
+    return operand.sliced if isinstance(operand, Slice) else tuple(range(len(region.extents)))
 
 
 def _truth_of(what: str, op: str, buffer: object) -> Scalar:
