@@ -37,7 +37,7 @@ from tilery.passes.localize_fragments import localize_fragments
 from tilery.passes.merge_aliases import merge_aliases
 from tilery.passes.nibbles import pack_nibbles
 from tilery.passes.remarks import collect_remarks
-from tilery.passes.runner import VERIFY_PASSES, Pass, run_passes
+from tilery.passes.runner import VERIFY_PASSES, Pass, bound, run_passes
 from tilery.passes.split_vectors import split_vectors
 from tilery.passes.widen_indices import widen_indices
 
@@ -83,6 +83,10 @@ def lower(func: PrimFunc, options: CompileOptions) -> tuple[Plan, tuple[KernelDe
         from tilery.schedules.applying import apply_default_schedule
 
         whole = run(whole, [functools.partial(apply_default_schedule, target=options.target)])
+    if kind == "cpu" and not options.settings.debug_symbols:
+        from tilery.backends.cpu.gemm import merge_products
+
+        whole = run(whole, [bound(merge_products, cpu=options.target.cpu)])  # It changes grids.
     if "cuda" in kind:
         from tilery.backends.cuda.grid_barriers import lower_grid_barriers
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from tilery.drivers.processor import host_arch, host_features
+from tilery.dtypes import DType
 
 
 @dataclass(frozen=True, slots=True)
@@ -13,6 +14,15 @@ class CpuModel:
     features: frozenset[str]
     vector_bytes: int
     vector_registers: int
+
+    @property
+    def cache_bytes(self) -> int:
+        """The second-level cache that one core of such a processor can count on."""
+        return 1 << 20 if "avx512f" in self.features else 512 << 10
+
+    def panel_lanes(self, dtype: DType) -> int:
+        """How many columns a product's micro-kernel takes: 2 vectors with 16 registers, and 4 with 32."""
+        return self.vector_registers // 8 * max(self.vector_bytes // dtype.bytes, 1)
 
     @property
     def runs_here(self) -> bool:

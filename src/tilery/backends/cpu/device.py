@@ -24,7 +24,9 @@ from tilery.ir import (
     Call,
     Evaluate,
     Expr,
+    For,
     Launch,
+    LoopKind,
     PointerType,
     PrimFunc,
     Print,
@@ -57,6 +59,8 @@ _LIBRARY_NAMES = {"memcpy", "memmove", "memset", "rint", "rintf", "fabs", "fabsf
 # And one with these would clash with <stdio.h>, which printing needs.
 _LIBRARY_NAMES |= {"remove", "rename", "rewind", "getc", "putc", "puts", "putchar", "getline", "sscanf"}
 _LIBRARY_NAMES |= {op + suffix for op in INTRINSICS for suffix in ("", "f")}
+# Enough that counting takes few of the instructions of a loop that asks to be unrolled.
+_UNROLLED_STEPS = 4
 
 
 def symbol(definition: KernelDefinition) -> str:
@@ -214,6 +218,9 @@ class _DevicePrinter(CpuPrinter):
             case Bind(Var(_, PointerType(element)) as var, Call("reinterpret", (address,))):
                 pointer, text = f"{self.type_name(element.dtype)} *", self.code(address).within(PREFIX)
                 self.line(f"{pointer}{self.declare(var)} = ({pointer}){text};")
+            case For(kind=LoopKind.UNROLL) if not any(isinstance(each, For) for each in walk(node.body)):
+                self.line(f"#pragma GCC unroll {_UNROLLED_STEPS}")
+                super().statement(node)
             case Section():
                 self._call_section(node)
             case Allocate(buffer):

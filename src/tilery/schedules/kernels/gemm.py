@@ -24,7 +24,8 @@ from tilery.ir import (
 from tilery.ir.effects import memory_read
 from tilery.ir.traversal import substitute
 from tilery.schedules.contraction import Contraction
-from tilery.schedules.gemm_sizes import gemm_sizes
+from tilery.schedules.cpu_gemm_sizes import strip_tiles
+from tilery.schedules.gemm_sizes import GemmSizes, gemm_sizes
 from tilery.schedules.machine import Machine
 from tilery.schedules.normalize.forms import ZERO, Axes, uses
 from tilery.schedules.tiling import (
@@ -56,6 +57,9 @@ def gemm_kernel(product: Contraction, machine: Machine) -> Choice:
     extents = Space(m_axes).size, Space(n_axes).size, Space(k_axes).size
     batch = Tiles.of(product.batch + outer_rows + outer_columns, 1, "bz")
     sizes = gemm_sizes(extents, batch.space.estimate, dtype, product.dtype, machine)
+    if not machine.is_gpu and not outer_depth:
+        strips = GemmSizes(*strip_tiles(*extents, batch.space.estimate, product.dtype, machine.cpu), 2)
+        sizes = strips if _merges(product, (m_axes, n_axes, k_axes), strips) else sizes
     rows, columns = Tiles.of(m_axes, sizes.block_m, "by"), Tiles.of(n_axes, sizes.block_n, "bx")
     depth = Tiles.of(k_axes, sizes.block_k, "ko")
 
@@ -75,6 +79,18 @@ def gemm_kernel(product: Contraction, machine: Machine) -> Choice:
     )
     values = sizes._asdict() | {"threads": machine.threads}
     return Choice("matmul", values, (launch([columns, rows, batch], body, machine),))
+
+
+def _merges(product: Contraction, axes: tuple[Axes, Axes, Axes], sizes: GemmSizes) -> bool:
+    """Whether the CPU back end will merge such blocks, which needs plain copies of the rows of `left`."""
+    rows, columns, depth = (Tiles.of(each, size, "tile") for each, size in zip(axes, sizes, strict=False))
+    orders = (columns, depth), (depth, columns)
+    return (
+        min(sizes[:3]) > 1
+        and product.dtype.bits >= 32
+        and _as_region(product.left, (rows, depth), depth) is not None
+        and (bool(depth.space.size) or any(_as_region(product.right, order, depth) for order in orders))
+    )
 
 
 def _tiled(axes: Axes, *, keeps_dynamic: bool = False) -> tuple[Axes, Axes]:

@@ -1,5 +1,6 @@
-"""`T.gemm` on the CPU: operand packing, register-blocked micro-kernels and prefetching."""
+"""`T.gemm` on the CPU: re-tiling, operand packing, register-blocked micro-kernels and prefetching."""
 
 from tilery.backends.cpu.gemm.lowering import lower_gemms
+from tilery.backends.cpu.gemm.merging import merge_products
 
-__all__ = ["lower_gemms"]
+__all__ = ["lower_gemms", "merge_products"]

@@ -21,8 +21,7 @@ class Run:
 
 
 def panel_width(columns: int, dtype: DType, cpu: CpuModel) -> int:
-    """How many columns of B one micro-kernel takes: 2 vectors with 16 registers, and 4 with 32."""
-    return min(columns, cpu.vector_registers // 8 * (cpu.vector_bytes // dtype.bytes))
+    return min(columns, cpu.panel_lanes(dtype))
 
 
 def panels(columns: int, width: int) -> list[Run]:
@@ -42,10 +41,14 @@ def vector_widths(columns: int, dtype: DType, cpu: CpuModel) -> list[int]:
     return widths
 
 
+def tallest_tile(registers_per_row: int, cpu: CpuModel) -> int:
+    """How many rows of sums fit in registers beside a row of B and an element of A."""
+    return max(1, min(_MOST_ROWS, (cpu.vector_registers - registers_per_row - 2) // registers_per_row))
+
+
 def row_runs(rows: int, registers_per_row: int, cpu: CpuModel) -> list[Run]:
-    """The fewest tiles that fit in registers beside a row of B and an element of A, of even heights."""
-    tallest = max(1, min(_MOST_ROWS, (cpu.vector_registers - registers_per_row - 2) // registers_per_row))
-    count = -(-rows // tallest)
+    """The fewest tiles that fit in registers, of even heights."""
+    count = -(-rows // tallest_tile(registers_per_row, cpu))
     height, taller = divmod(rows, count)
     runs = Run(0, height + 1, taller), Run(taller * (height + 1), height, count - taller)
     return [run for run in runs if run.count]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from typing import NamedTuple
 
 from tilery.arith import simplify
 from tilery.ir import (
@@ -13,9 +14,9 @@ from tilery.ir import (
     Copy,
     Expr,
     Gemm,
-    Launch,
     Node,
     PrimFunc,
+    Region,
     Scope,
     Var,
     build,
@@ -25,7 +26,6 @@ from tilery.ir.traversal import defined_vars, free_vars, walk
 
 # For rows and for columns: how many can reach global memory, or None for all.
 Limits = tuple[Expr | None, Expr | None]
-_ALL: Limits = (None, None)
 
 
 def nonzero_depth(op: Gemm, earlier: Body) -> Expr | None:
@@ -47,6 +47,27 @@ def nonzero_depth(op: Gemm, earlier: Body) -> Expr | None:
     return build.call("max", *rooms)
 
 
+class _Sink(NamedTuple):
+    """A global buffer that a tile is stored to, along two `axes`, with its first element at `origin`."""
+
+    buffer: Buffer
+    axes: tuple[int, ...]
+    origin: tuple[Expr | None, ...]  # None where it is not known
+
+    def moved(self, op: str, offsets: tuple[Expr, ...]) -> _Sink:
+        by_axis = dict(zip(self.axes, offsets, strict=True))
+        origin = (
+            start and simplify(build.call(op, start, by_axis.get(axis, 0)))
+            for axis, start in enumerate(self.origin)
+        )
+        return self._replace(origin=tuple(origin))
+
+    def room(self, side: int) -> Expr | None:
+        """How many of the tile's rows, or columns, come before the buffer's end."""
+        axis = self.axes[side]
+        return (start := self.origin[axis]) and simplify(build.call("sub", self.buffer.shape[axis], start))
+
+
 class Liveness:
     def __init__(self, func: PrimFunc) -> None:
         self._reads: defaultdict[Var, list[Access]] = defaultdict(list)
@@ -66,47 +87,69 @@ class Liveness:
             for load in walk(store.value):
                 if isinstance(load, BufferLoad) and id(load) not in steering:
                     self._stores_of[id(load)].append(store)
-        launch_bodies = (node.body for node in func.body if isinstance(node, Launch))
-        self._inner = {var for body in launch_bodies for node in walk(body) for var in defined_vars(node)}
+        self._order = {var: place for place, node in enumerate(walk(func)) for var in defined_vars(node)}
 
-    def limits(self, tile: Buffer, seen: tuple[Buffer, ...] = ()) -> Limits:
-        if len(tile.shape) != 2 or tile in seen:
-            return _ALL
-        reads = self._reads[tile.data]
-        found = [self._limits_of(read, tile, (*seen, tile), reads) for read in reads]
-        rows, columns = ({each[axis] for each in found if each} for axis in (0, 1))
+    def limits(self, region: Region) -> Limits:
+        sinks = self._sinks_of(region)
+        rows, columns = ({sink.room(axis) for sink in sinks or ()} for axis in (0, 1))
         return (rows.pop() if len(rows) == 1 else None), (columns.pop() if len(columns) == 1 else None)
 
-    def _limits_of(
-        self, read: Access, tile: Buffer, seen: tuple[Buffer, ...], reads: list[Access]
-    ) -> Limits | None:
-        """None for a read that only updates the very elements that it reads."""
-        node: Node = read.node
-        whole = build.whole(tile)
-        if read.buffer != tile:
-            return _ALL
-        if isinstance(node, Gemm) and read.writes and node.c == whole:
+    def destinations(self, region: Region) -> list[Region]:
+        """The boxes of global memory that `region` ends up in, if it goes nowhere else."""
+        found = []
+        for buffer, axes, origin in dict.fromkeys(self._sinks_of(region) or ()):
+            starts = tuple(start for start in origin if start is not None)
+            if len(starts) == len(origin):
+                sizes = dict(zip(axes, region.extents, strict=True))
+                extents = tuple(sizes.get(axis, build.index(1)) for axis in range(len(starts)))
+                found.append(Region(buffer, starts, extents))
+        return found
+
+    def _sinks_of(self, region: Region) -> list[_Sink] | None:
+        sinks = self._sinks(region.buffer, ())
+        return sinks and [sink.moved("add", region.starts) for sink in sinks]
+
+    def _sinks(self, tile: Buffer, seen: tuple[Buffer, ...]) -> list[_Sink] | None:
+        """None if an element may be seen in some other way."""
+        if len(tile.shape) != 2 or tile in seen or tile.data not in self._order:
             return None
-        if isinstance(node, Copy) and not read.writes and node.src == whole and len(whole.axes) == 2:
+        reads, sinks = self._reads[tile.data], []
+        for read in reads:
+            if (found := self._sinks_through(read, tile, (*seen, tile), reads)) is None:
+                return None
+            sinks += found
+
+        def is_settled(start: Expr | None) -> bool:
+            """Whether it is the same for as long as `tile` lives."""
+            if start is None or memory_read(start):
+                return False
+            return all(self._order.get(var, -1) < self._order[tile.data] for var in free_vars(start))
+
+        return [
+            sink._replace(origin=tuple(start if is_settled(start) else None for start in sink.origin))
+            for sink in sinks
+        ]
+
+    def _sinks_through(
+        self, read: Access, tile: Buffer, seen: tuple[Buffer, ...], reads: list[Access]
+    ) -> list[_Sink] | None:
+        """Empty for a read that only updates the very elements that it reads."""
+        node: Node = read.node
+        if read.buffer != tile:
+            return None
+        if isinstance(node, Gemm) and read.writes:
+            return []
+        if isinstance(node, Copy) and not read.writes and len(node.src.axes) == 2:
             dst = node.dst
-            if dst.buffer.scope is not Scope.GLOBAL:
-                return self.limits(dst.buffer, seen) if dst == build.whole(dst.buffer) else _ALL
-            rows, columns = (self._room(dst.buffer, axis, dst.starts[axis]) for axis in dst.axes)
-            return rows, columns
+            if dst.buffer.scope is Scope.GLOBAL:
+                return [_Sink(dst.buffer, dst.axes, dst.starts).moved("sub", node.src.starts)]
+            sinks = self._sinks(dst.buffer, seen) if dst == build.whole(dst.buffer) else None
+            return sinks and [sink.moved("sub", node.src.starts) for sink in sinks]
         stores = self._stores_of[id(node)]
         if isinstance(node, BufferLoad) and len(stores) == 1 == sum(each.node is node for each in reads):
             (store,) = stores
             if store.buffer.scope is not Scope.GLOBAL and store.indices == node.indices:
-                return None if store.buffer == tile else self.limits(store.buffer, seen)
-            if store.buffer.scope is Scope.GLOBAL and len(store.indices) >= 2:
-                rows, columns = (
-                    self._room(store.buffer, axis, build.call("sub", store.indices[axis], node.indices[axis]))
-                    for axis in (-2, -1)
-                )
-                return rows, columns
-        return _ALL
-
-    def _room(self, buffer: Buffer, axis: int, start: Expr) -> Expr | None:
-        """The elements from `start` to the end of an axis, if that is the same throughout a block."""
-        room = simplify(build.call("sub", buffer.shape[axis], start))
-        return room if self._inner.isdisjoint(free_vars(room)) and not memory_read(room) else None
+                return [] if store.buffer == tile else self._sinks(store.buffer, seen)
+            if store.buffer.scope is Scope.GLOBAL and (rank := len(store.indices)) >= 2:
+                return [_Sink(store.buffer, (rank - 2, rank - 1), store.indices).moved("sub", node.indices)]
+        return None

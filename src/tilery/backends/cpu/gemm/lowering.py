@@ -1,30 +1,28 @@
-"""Each `Gemm` as loops over register tiles, around micro-kernels."""
+"""Gives each `Gemm` operands that its micro-kernels can read, and tells them what to skip and to fetch."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from itertools import accumulate
 from typing import Any
 
 from tilery.arith import Analyzer
-from tilery.backends.cpu import vectors
-from tilery.backends.cpu.gemm.blocking import Run, panel_width, panels, row_runs, vector_widths
-from tilery.backends.cpu.gemm.liveness import Limits, Liveness, nonzero_depth
+from tilery.backends.cpu.gemm.blocking import panel_width
+from tilery.backends.cpu.gemm.liveness import Liveness, nonzero_depth
+from tilery.backends.cpu.gemm.micro_kernels import PanelElement, Product
 from tilery.backends.cpu.gemm.operands import Matrix, Packed, Storage, compute_type
-from tilery.backends.cpu.gemm.prefetch import prefetch_share, upcoming_regions
+from tilery.backends.cpu.gemm.prefetch import (
+    Upcoming,
+    upcoming_regions,
+    upcoming_results,
+)
 from tilery.ir import (
     Allocate,
-    Bind,
     Body,
-    Buffer,
-    BufferLoad,
-    BufferStore,
     Copy,
     Expr,
     For,
     Gemm,
-    If,
     Node,
     PrimFunc,
     Region,
@@ -40,12 +38,8 @@ from tilery.passes.scoped import ScopedRewriter, inside
 from tilery.passes.tile_loops import bind_loaded_operands
 from tilery.targets.cpu import CpuModel
 
-_ZERO = build.index(0)
 # With this few rows, B is read too seldom to repay packing.
 _FEWEST_ROWS_TO_PACK = 16
-
-# Gives the buffer and indices of B's element at a panel number, a depth and a column of that panel.
-PanelElement = Callable[[Expr, Expr, int], tuple[Buffer, tuple[Expr, ...]]]
 
 
 def lower_gemms(func: PrimFunc, cpu: CpuModel) -> PrimFunc:
@@ -63,19 +57,32 @@ class _Lowering(ScopedRewriter):
 
     def visit(self, node: Node, known: Analyzer) -> Any:
         if isinstance(node, Gemm):
-            return self._gemm(node, (), (), known)
+            return self._gemm(node, (), (), (), known)
         if isinstance(node, For):
-            upcoming, known = upcoming_regions(node), inside(node, known)
-            parts = (
-                self._gemm(inner, node.body[:position], upcoming[position], known)
-                if isinstance(inner, Gemm)
-                else self.body((inner,), known)
-                for position, inner in enumerate(node.body)
-            )
-            return replace(node, body=tuple(statement for part in parts for statement in part))
+            return self._loop(node, (), (), (), known)
         return self._storage.rewrite_writer(self.descend(node, known)) if isinstance(node, Stmt) else node
 
-    def _gemm(self, op: Gemm, earlier: Body, upcoming: Sequence[Region], known: Analyzer) -> Body:
+    def _loop(
+        self, loop: For, around: tuple[For, ...], earlier: Body, later: Sequence[Upcoming], known: Analyzer
+    ) -> For:
+        upcoming, known = upcoming_regions(loop, later), inside(loop, known)
+        body: list[Stmt] = []
+        for position, node in enumerate(loop.body):
+            if position not in upcoming:
+                body += self.body((node,), known)
+                continue
+            # The loop stands for its own earlier iterations.
+            preceding = (*earlier, loop, *loop.body[:position])
+            if isinstance(node, For):
+                body.append(self._loop(node, (*around, loop), preceding, upcoming[position], known))
+            elif isinstance(node, Gemm):
+                body += self._gemm(node, (*around, loop), preceding, upcoming[position], known)
+        return replace(loop, body=tuple(body))
+
+    def _gemm(
+        self, op: Gemm, around: tuple[For, ...], earlier: Body, upcoming: Sequence[Upcoming], known: Analyzer
+    ) -> Body:
+        upcoming = [*upcoming, *upcoming_results(self._liveness.destinations(op.c), op.c, around)]
         nonzero = nonzero_depth(op, earlier)
         binds, op = bind_loaded_operands(op)
         before, after = list(binds), []
@@ -111,7 +118,11 @@ class _Lowering(ScopedRewriter):
         a = op.a.buffer.data is not op.c.buffer.data and usable(op.a)
         a_matrix = Matrix(a or staged(op.a), op.transpose_a)
         b_direct = None
-        if rows < _FEWEST_ROWS_TO_PACK and not op.transpose_b and op.b.buffer.data is not op.c.buffer.data:
+        is_one_panel = op.b.buffer.scope is not Scope.GLOBAL and op.b.buffer.shape[-1] == build.index(
+            panel_width(columns, dtype, self._cpu)
+        )
+        needs_no_packing = (rows < _FEWEST_ROWS_TO_PACK or is_one_panel) and not op.transpose_b
+        if needs_no_packing and op.b.buffer.data is not op.c.buffer.data:
             b_direct = usable(op.b)
         b_element = self._panels_of_b(op, b_direct, before)
         c = usable(op.c)
@@ -121,9 +132,9 @@ class _Lowering(ScopedRewriter):
         depth: Expr = build.index(a_matrix.shape[1])
         if nonzero is not None:
             depth = build.call("min", nonzero, depth)
-        product = _Product(a_matrix, b_element, Matrix(c), depth, op.clear, self._cpu)
-        live = self._liveness.limits(op.c.buffer) if op.c == build.whole(op.c.buffer) else (None, None)
-        section = Section(f"gemm_{op.c.buffer.name}", product.loops(live, upcoming), span=op.span)
+        product = Product(a_matrix, b_element, Matrix(c), depth, op.clear, upcoming, self._cpu)
+        live = self._liveness.limits(op.c)
+        section = Section(f"gemm_{op.c.buffer.name}", product.loops(live), span=op.span)
         return (*before, section, *after)
 
     def _panels_of_b(self, op: Gemm, direct: Region | None, before: list[Stmt]) -> PanelElement:
@@ -146,108 +157,3 @@ class _Lowering(ScopedRewriter):
             ]
         buffer = packed.buffer
         return lambda panel, k, j: (buffer, (panel, k, build.index(j)))
-
-
-class _Product:
-    """`c += a @ b` for operands that all have the dtype of the sums."""
-
-    def __init__(
-        self, a: Matrix, b: PanelElement, c: Matrix, depth: Expr, clear: Expr, cpu: CpuModel
-    ) -> None:
-        self._depth = depth
-        self._a, self._b, self._c, self._clear, self._cpu = a, b, c, clear, cpu
-        self._dtype = c.region.buffer.dtype
-        self._width = panel_width(c.shape[1], self._dtype, cpu)
-
-    def loops(self, live: Limits, upcoming: Sequence[Region]) -> Body:
-        """A panel of B stays in the first-level cache while all rows of A pass by."""
-        rows, columns = self._c.shape
-        plan = [
-            (run, row_runs(rows, len(vector_widths(run.size, self._dtype, self._cpu)), self._cpu))
-            for run in panels(columns, self._width)
-        ]
-        steps = sum(run.count * each.count for run, heights in plan for each in heights)
-        body: list[Stmt] = []
-        taken = 0
-        for run, heights in plan:
-            panel = build.var("panel")
-            first, per_panel = run.start // self._width, sum(each.count for each in heights)
-            row_loops: list[Stmt] = []
-            for height, earlier in zip(
-                heights, accumulate([0, *(each.count for each in heights)]), strict=False
-            ):
-                tile = build.var("tile")
-                step = _affine(taken + earlier - first * per_panel, (panel, per_panel), (tile, 1))
-                fetches = (part for region in upcoming for part in prefetch_share(region, step, steps))
-                kernel = self._micro_kernel(
-                    _affine(height.start, (tile, height.size)), height.size, panel, run
-                )
-                row_loops.append(For(tile, _ZERO, _needed(height, live[0]), (*fetches, kernel)))
-            body.append(
-                For(
-                    panel,
-                    build.index(first),
-                    build.call("add", _needed(run, live[1]), first),
-                    tuple(row_loops),
-                )
-            )
-            taken += run.count * per_panel
-        return tuple(body)
-
-    def _micro_kernel(self, top: Expr, height: int, panel: Expr, run: Run) -> Stmt:
-        widths = vector_widths(run.size, self._dtype, self._cpu)
-        starts = [0, *accumulate(widths)]
-        sums = {
-            (i, j): build.buffer(f"c{i}_{j}", (), self._dtype.with_lanes(lanes), Scope.VAR)
-            for i in range(height)
-            for j, lanes in enumerate(widths)
-        }
-        k = build.var("k")
-        b_row = [
-            Bind(
-                build.var(f"b{j}", self._dtype.with_lanes(lanes)),
-                vectors.load(*self._b(panel, k, starts[j]), lanes),
-            )
-            for j, lanes in enumerate(widths)
-        ]
-        step: list[Stmt] = [*b_row]
-        for i in range(height):
-            a = build.var(f"a{i}", self._dtype)
-            step.append(Bind(a, BufferLoad(self._a.region.buffer, self._a.at(build.call("add", top, i), k))))
-            for j, b in enumerate(b_row):
-                product = build.call("mul", vectors.broadcast(a, widths[j]), b.var)
-                step.append(
-                    BufferStore(sums[i, j], (), build.call("add", BufferLoad(sums[i, j], ()), product))
-                )
-
-        # C is added at the end, so that its loads overlap with the next tile's products.
-        def finish(adds: bool) -> Body:
-            stores: list[Stmt] = []
-            for (i, j), total in sums.items():
-                indices = self._c.at(build.call("add", top, i), _affine(starts[j], (panel, self._width)))
-                value: Expr = BufferLoad(total, ())
-                if adds:
-                    value = build.call("add", vectors.load(self._c.region.buffer, indices, widths[j]), value)
-                stores.append(vectors.store(self._c.region.buffer, indices, value))
-            return tuple(stores)
-
-        zeros = (
-            part for total in sums.values() for part in vectors.variable(total, build.const(0, total.dtype))
-        )
-        body = (*zeros, For(k, _ZERO, self._depth, tuple(step)), If(self._clear, finish(False), finish(True)))
-        return Section(f"micro_kernel_{height}x{run.size}", body)
-
-
-def _needed(run: Run, live: Expr | None) -> Expr:
-    """How many tiles of `run` hold any of the first `live` elements."""
-    if live is None:
-        return build.index(run.count)
-    tiles = build.call("floordiv", build.call("add", live, run.size - 1 - run.start), run.size)
-    return build.call("min", tiles, run.count)
-
-
-def _affine(constant: int, *terms: tuple[Expr, int]) -> Expr:
-    total: Expr = build.index(constant)
-    for term, factor in terms:
-        total = build.call("add", total, build.call("mul", term, factor))
-    return total
