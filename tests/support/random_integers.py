@@ -105,7 +105,11 @@ class IntegerProgram(Program):
             a, b = (self.condition(names, depth - 1) for _ in "ab")
             return pick([f"({a} and {b})", f"({a} or {b})", f"(not {a})", f"({a} != {b})"])
         right = pick([0, 3, 20, -1]) if self.random.random() < 0.5 else self.leaf(names)
-        return f"({self.integer(names, depth)} {pick(['<', '<=', '>', '>=', '==', '!='])} {right})"
+        left = self.integer(names, depth)
+        if depth:  # A sum with a counter is compared as an index, which only 64-bit targets keep exact.
+            counted = f"{pick([*names, 'b'])} * {pick(NUMBERS)} - {pick([*names, 'b'])}"
+            left = pick([f"T.{pick(INTEGERS)}(T.uint64({left}))", counted])
+        return f"({left} {pick(['<', '<=', '>', '>=', '==', '!='])} {right})"
 
     # Statements
 
