@@ -39,6 +39,7 @@ def kernel(A: T.Tensor((n, 64)), P: T.Tensor((8,), "int32"), k: T.int32):
 # The body of a kernel, where "#!" marks the line to be blamed, and what the error says.
 IN_A_KERNEL = [
     ("T.cpy(A[0, 0], S)", r"T\.cpy does not exist.*did you mean T\.copy\?"),
+    ("T.any_of(T.alloc_shared(4, T.int8x4))", r"T\.any_of of vectors is not supported"),
     ("T.where(True, 1, 2)", r"did you mean T\.if_then_else\?"),
     ("T.alloc_fragement((4,), 'int32')", r"did you mean T\.alloc_fragment\?"),
     ("for i in T.pipelined(4): pass", r"did you mean T\.Pipelined\?"),

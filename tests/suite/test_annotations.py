@@ -50,6 +50,20 @@ def test_a_safe_value_pads_copies_and_loads(rng):
     assert row.tolist() == [-7, 1, 2, 3, 4, -7, -7, -7]
 
 
+@pytest.mark.parametrize("padded", ["X", "Y"])
+def test_a_safe_value_stays_with_its_parameter_when_one_array_is_passed_twice(padded):
+    @tilery.jit
+    def shift(X: T.Tensor(4, T.int32), Y: T.Tensor(4, T.int32)):
+        with T.Kernel(1, threads=1):
+            T.annotate_safe_value({X if padded == "X" else Y: 7})
+            Y[0], Y[1] = X[4], Y[4]
+            Y[2] = X[0] + X[1]
+
+    x = np.ones(4, np.int32)
+    shift(x, x)
+    assert x.tolist() == [7 * (padded == "X"), 7 * (padded == "Y"), 7, 1]
+
+
 @pytest.mark.parametrize("is_overridden", [False, True])
 def test_options_in_the_body_are_defaults(is_overridden):
     key = tilery.PassConfigKey.TL_DISABLE_SAFE_MEMORY_ACCESS

@@ -62,6 +62,20 @@ def shared_passes(options: CompileOptions) -> list[Pass]:
     return steps
 
 
+def _target_passes(options: CompileOptions) -> list[Pass]:
+    """Those of one kind of target that run before the plan is made, and so may change it."""
+    kind = options.target.kind
+    if "cuda" in kind:
+        from tilery.backends.cuda.grid_barriers import lower_grid_barriers
+
+        return [lower_grid_barriers]
+    if kind == "cpu" and not options.settings.debug_symbols:
+        from tilery.backends.cpu.gemm import merge_products
+
+        return [bound(merge_products, cpu=options.target.cpu), emulate_warps]
+    return [] if kind == "interpreter" else [emulate_warps]
+
+
 def compile_artifact(func: PrimFunc, options: CompileOptions) -> Artifact:
     backend = backend_for(options)
     with collect_remarks() as remarks:
@@ -83,17 +97,7 @@ def lower(func: PrimFunc, options: CompileOptions) -> tuple[Plan, tuple[KernelDe
         from tilery.schedules.applying import apply_default_schedule
 
         whole = run(whole, [functools.partial(apply_default_schedule, target=options.target)])
-    if kind == "cpu" and not options.settings.debug_symbols:
-        from tilery.backends.cpu.gemm import merge_products
-
-        whole = run(whole, [bound(merge_products, cpu=options.target.cpu)])  # It changes grids.
-    if "cuda" in kind:
-        from tilery.backends.cuda.grid_barriers import lower_grid_barriers
-
-        whole = run(whole, [lower_grid_barriers])
-    elif kind != "interpreter":
-        whole = run(whole, [emulate_warps])
-    plan, launches = split_host(whole, options.out_idx)
+    plan, launches = split_host(run(whole, _target_passes(options)), options.out_idx)
     return plan, tuple(
         _define(run(launch, backend.pipeline(launch)), settings)
         for launch, settings in zip(launches, _settings_of(launches, options.settings), strict=True)

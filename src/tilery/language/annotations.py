@@ -11,9 +11,10 @@ import numpy as np
 
 from tilery import dtypes, ir
 from tilery.arith import Analyzer
-from tilery.ir import Expr, Scope, Var, build, evaluate
+from tilery.ir import Expr, Scope, Var, build
 from tilery.ir.effects import memory_read
 from tilery.ir.traversal import free_vars, substitute
+from tilery.ir.values import compute
 from tilery.language.buffers import Array
 from tilery.language.diagnostics import builtin, describe, here, mistake
 from tilery.language.promotion import typed
@@ -120,21 +121,9 @@ def _check_distinct(array: Array, indices: Sequence[Expr], sizes: Mapping[Var, E
     counts = [64 if (count := build.as_int(size)) is None else count for size in sizes.values()]
     while math.prod(counts) > _TRIED_INDICES:
         counts[counts.index(max(counts))] = max(counts) // 2
-    grid = dict(zip(sizes, np.indices(counts).reshape(len(counts), -1), strict=True))
-
-    def value(node: Any) -> Any:
-        match node:
-            case Var():
-                return grid[node].astype(node.dtype.numpy)
-            case ir.Call(op, args):
-                return evaluate.apply(op, list(map(value, args)), node.dtype)
-            case ir.Cast(inner):
-                return evaluate.convert(value(inner), node.dtype)
-            case ir.Select():
-                return np.where(*map(value, node.fields()))
-        return np.full(math.prod(counts), build.as_array(node))
-
-    places = np.stack(list(map(value, indices)))
+    grid: dict[Expr, Any] = dict(zip(sizes, np.indices(counts).reshape(len(counts), -1), strict=True))
+    values = (compute(index, lambda var: grid[var].astype(var.dtype.numpy)) for index in indices)
+    places = np.stack([np.broadcast_to(value, math.prod(counts)) for value in values])
     ordered = places[:, np.lexsort(places)]
     if (places < 0).any() or (ordered[:, 1:] == ordered[:, :-1]).all(axis=0).any():
         raise mistake(

@@ -7,7 +7,7 @@ from tilery.ir import Scope, build
 from tilery.language import promotion
 from tilery.language.allocation import new_buffer
 from tilery.language.buffers import Array, Point, Slice
-from tilery.language.diagnostics import builtin, describe, here, mistake
+from tilery.language.diagnostics import builtin, describe, here, mistake, unsupported
 from tilery.language.regions import elements, point_of, region_of, shape_text
 from tilery.language.scalars import Scalar, as_int, plain
 from tilery.language.tile_ops import is_within_one_iteration
@@ -78,6 +78,8 @@ def _truth_of(what: str, op: str, buffer: object) -> Scalar:
     tracer = current(what)
     tracer.check_unconditional(what)
     region = region_of(buffer, f"the operand of {what}")
+    if region.buffer.dtype.lanes > 1:
+        raise unsupported(f"{what} of vectors", "pass a T.view of their elements")
     found = Point(new_buffer(what.removeprefix("T."), (), dtypes.bool_, Scope.VAR), ())
     tracer.emit(ir.Allocate(found.buffer, span=here()))
     found.store(op == "bit_and")

@@ -48,9 +48,15 @@ def apply_annotations(func: PrimFunc) -> PrimFunc:
     Before:  T.annotate_layout({A: lambda i, j: [j, i]}); T.annotate_safe_value({A: 7}); x = A[r, c]
     After:   x = A_view[c, r] if 0 <= r < m and 0 <= c < n else 7
     """
-    if not any(isinstance(node, Call) and node.op in _ANNOTATIONS for node in walk(func)):
+    if not annotated_tensors(func):
         return func
     return rewrite(func, lambda node: _Annotated(node).visit(node) if isinstance(node, Launch) else node)
+
+
+def annotated_tensors(func: PrimFunc) -> set[Buffer]:
+    """Those that have a layout or a safe value."""
+    elements = [node.args[0] for node in walk(func) if isinstance(node, Call) and node.op in _ANNOTATIONS]
+    return {element.buffer for element in elements if isinstance(element, BufferLoad)}
 
 
 class _Annotated(StorageRewriter):
@@ -130,12 +136,11 @@ def guard_by_memory(func: PrimFunc) -> PrimFunc:
 
 class _Flattener(ScopedRewriter):
     def __init__(self, func: PrimFunc) -> None:
-        annotated = [n.args[0] for n in walk(func) if isinstance(n, Call) and n.op in _ANNOTATIONS]
         self._tensors = {
             param
             for param in func.params
             if isinstance(param, Buffer) and len(param.shape) > 1 and not param.strides
-        } - {element.buffer for element in annotated if isinstance(element, BufferLoad)}
+        } - annotated_tensors(func)
         self._flat: dict[Buffer, Buffer] | None = None  # inside a launch
 
     def visit(self, node: Node, known: Analyzer) -> Any:
