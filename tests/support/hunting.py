@@ -26,13 +26,14 @@ from support.random_chains import ChainProgram
 from support.random_fragments import FragmentProgram
 from support.random_integers import IntegerProgram
 from support.random_pipelines import PipelineProgram
+from support.random_products import ProductProgram
 from support.random_programs import Program
 from tilery.passes.runner import watching_passes
 
-SMALL_VALUED = [Program, Program, Program, FragmentProgram, PipelineProgram]
-WRAPPING = [IntegerProgram, ChainProgram]
+FIRST_KINDS = [Program, Program, Program, FragmentProgram, PipelineProgram]
+LATER_KINDS = [IntegerProgram, ChainProgram, IntegerProgram, ChainProgram, ProductProgram]
 BATCH_SIZE = 200
-SHARE = (*range(20), 33, 54, 90, 498, *range(500, 508))  # The single ones have what planted bugs need.
+SHARE = (*range(20), 33, 54, 90, 498, *range(500, 510))  # The single ones have what planted bugs need.
 
 # The last compiler's optimiser takes longer than all the rest, so most programs do without it.
 WITHOUT_OPTIMISER = {"cpu": "-O0", "opencl": "-cl-opt-disable", "cuda-sim": "-Xptxas -O0"}
@@ -62,12 +63,12 @@ class Choices:
 def programs(draw):
     # With a strategy for each choice, half of the programs would be earlier ones with one choice changed.
     choices = Choices(draw(st.randoms()))
-    return choices.choice(SMALL_VALUED + WRAPPING * 3)(choices, is_small=choices.random() > 0.06)
+    return choices.choice(FIRST_KINDS + LATER_KINDS * 2)(choices, is_small=choices.random() > 0.06)
 
 
 def seeded(number):
     """The programs that CI runs. They do not change with Hypothesis's version."""
-    kinds = SMALL_VALUED if number < 500 else WRAPPING
+    kinds = FIRST_KINDS if number < 500 else LATER_KINDS
     return kinds[number % len(kinds)](number, is_small=number % 8 != 7)
 
 

@@ -97,7 +97,7 @@ class Program:
         ]
         return self.function()
 
-    def function(self):
+    def function(self, launch=None):
         def annotation(array):
             shape = array.shape
             if self.is_dynamic and array.name in "AB":
@@ -105,7 +105,7 @@ class Program:
             return f"T.Tensor({shape}, '{array.dtype}')" if shape else f"T.{array.dtype}"
 
         params = ", ".join(f"{array.name}: {annotation(array)}" for array in self.inputs + self.outputs)
-        kernel = f"    with T.Kernel({BLOCKS}, threads={self.threads}) as b:"
+        kernel = f"    with {launch or f'T.Kernel({BLOCKS}, threads={self.threads}) as b'}:"
         return "\n".join(["@T.prim_func", f"def main({params}):", kernel, *self.lines, ""])
 
     def without_64_bits(self):
