@@ -40,6 +40,7 @@ def kernel(A: T.Tensor((n, 64)), P: T.Tensor((8,), "int32"), k: T.int32):
 IN_A_KERNEL = [
     ("T.cpy(A[0, 0], S)", r"T\.cpy does not exist.*did you mean T\.copy\?"),
     ("T.any_of(T.alloc_shared(4, T.int8x4))", r"T\.any_of of vectors is not supported"),
+    ("T.if_then_else(A[0, 0] > 0, T.atomic_or(T.alloc_shared(1, T.int32), 1, None, True), 0)", "an atomic"),
     ("T.where(True, 1, 2)", r"did you mean T\.if_then_else\?"),
     ("T.alloc_fragement((4,), 'int32')", r"did you mean T\.alloc_fragment\?"),
     ("for i in T.pipelined(4): pass", r"did you mean T\.Pipelined\?"),

@@ -78,3 +78,18 @@ def test_a_tile_is_added_once_per_block_and_clipped_at_the_edges(rng, dtype):
     a, total = small(rng, (6, 9, 21)), np.ones((9, 21), dtype)
     add_layers(a, total)
     assert_same(total, (a.sum(0) + 1).astype(dtype))
+
+
+def test_a_tile_update_keeps_its_memory_order():
+    @T.prim_func
+    def publish(X: T.Tensor(40, T.int32), Flags: T.Tensor(40, T.int32)):
+        with T.Kernel(1, threads=32):
+            T.atomic_add(Flags, X, memory_order="release")
+            own = T.alloc_local(2, T.int32)
+            T.fill(own, 1)
+            T.atomic_add(Flags[0:2], own, memory_order="release")
+
+    assert publish.script().count('"release"') == 2
+    x, flags = np.arange(40, dtype=np.int32), np.zeros(40, np.int32)
+    tilery.compile(publish)(x, flags)
+    assert flags.tolist() == [32, 33, *range(2, 40)]

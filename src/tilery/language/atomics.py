@@ -27,6 +27,8 @@ def _update(
 ) -> None:
     operand = converted(value, point.buffer.dtype, f"the value of T.atomic_{op}")
     tracer.emit(ir.Atomic(op, point.buffer, point.index_exprs(), operand, previous, order, span=here()))
+    if previous is not None and op != "load":
+        tracer.unnamed_results.add(previous)
 
 
 def _is_tile(value: object) -> bool:
@@ -53,12 +55,10 @@ def _atomic(op: str, dst: object, value: object, memory_order: object, return_pr
     if isinstance(dst, Array) and not target.axes and not isinstance(value, Array | Slice):
         dst = dst[(0,) * len(dst.shape)]  # A buffer of one element is that element.
     if isinstance(dst, Scalar) and not isinstance(value, Array | Slice):
-        previous = ir.Var(suggested_name("previous"), dst.expr.ty, span=here()) if wants_previous else None
-        _update(tracer, op, point_of(dst, what), value, order, previous)
-        if previous is None:
-            return None
-        tracer.unnamed_results.add(previous)
-        return Symbol(previous)
+        point = point_of(dst, what)
+        previous = _previous(point) if wants_previous else None
+        _update(tracer, op, point, value, order, previous)
+        return None if previous is None else Symbol(previous)
     if wants_previous:
         raise mistake(f"{what} on a tile has no previous value to return", "update single elements in a loop")
 
@@ -70,8 +70,10 @@ def _atomic(op: str, dst: object, value: object, memory_order: object, return_pr
             _update(tracer, op, point, operand, order)
         return None
     source, target = paired(tracer, what, value, dst)
-    if is_within_one_iteration(tracer, source, target):
-        for from_point, to_point in elements(tracer, source, target, is_shared=False):
+    is_private = is_within_one_iteration(tracer, source, target)
+    if is_private or order != "relaxed":  # A copy's atomics are relaxed.
+        is_private = is_private or any(map(tracer.varies_by_thread, (source, target)))
+        for from_point, to_point in elements(tracer, source, target, is_shared=not is_private):
             _update(tracer, op, to_point, from_point.load(), order)
     else:
         tracer.emit(ir.Copy(source, target, op, span=here()))

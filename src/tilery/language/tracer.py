@@ -295,7 +295,7 @@ class Tracer:
         self.definitions[var] = value
         return var
 
-    def varies_by_thread(self, value: Expr) -> bool:
+    def varies_by_thread(self, value: ir.Node) -> bool:
         """Whether a thread index or per-thread memory reaches `value`."""
         threads = self.launch.thread_vars if self.launch else ()
         return any(
@@ -318,7 +318,7 @@ class Tracer:
 
         return any(map(is_data, self._written_out(value)))
 
-    def _written_out(self, value: Expr) -> Iterator[ir.Node]:
+    def _written_out(self, value: ir.Node) -> Iterator[ir.Node]:
         """The nodes of `value`, and of the definitions of the names in it."""
         pending, seen = [value], set()
         while pending:
