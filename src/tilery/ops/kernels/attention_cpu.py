@@ -1,8 +1,4 @@
-"""Attention for many queries on a CPU, transposed so that each lane of a vector owns a query.
-
-The softmax then sums nothing across a vector. A panel of queries is as wide as the micro-kernel of `T.gemm`,
-so the queries and the weights are packed as they lie, and keys and values need no packing at all.
-"""
+"""Attention on a CPU. `visible_keys(query)` is how many keys it sees, and grows with `query`."""
 
 import functools
 
@@ -10,6 +6,9 @@ import tilery.language as T
 
 _BLOCK_QUERIES = 128
 _BLOCK_KEYS = 64
+_KEYS_AT_ONCE = 256
+# A finite start of the largest score, so that first keys whose scores are all -inf give no NaN.
+_LOWEST = T.min_value(T.float32)
 # A minimax fit of 2 ** f from -1/2 to 1/2, within 1e-7. The highest power is first.
 _POWERS = (0.0013269406, 0.00967129413, 0.0555071123, 0.240222469, 0.693147004, 1.0)
 # Adding this rounds a float32 to a whole number, and leaves that in its last bits as a biased exponent.
@@ -27,10 +26,56 @@ def _weight(exponent):
 
 
 @T.macro
-def by_panels(machine, q, k, v, scale, y, visible_keys):
-    """`visible_keys(query)` is how many keys it sees, and grows with `query`."""
+def by_queries(q, k, v, scale, y, visible_keys):
+    """For a few queries. Keys and values are read where they lie."""
     (batch, heads, queries, dim), kv_heads, value_dim = q.shape, k.shape[1], v.shape[3]
-    width = machine.cpu.vector_registers // 8 * machine.lanes(T.float32)
+    group, chunk = heads // kv_heads, _KEYS_AT_ONCE
+
+    with T.Kernel(queries * group, kv_heads, batch, threads=1) as (bx, kv_head, b):
+        q_row = T.alloc_shared((dim,), T.float32)
+        scores = T.alloc_shared((chunk,), T.float32)
+        sums = T.alloc_shared((value_dim,), T.float32)
+        largest = T.alloc_var(T.float32, _LOWEST)
+        total = T.alloc_var(T.float32, 0)
+        query, head = bx // group, kv_head * group + bx % group
+        seen = visible_keys(query)
+
+        for d in range(dim):
+            q_row[d] = T.float32(q[b, head, query, d]) * scale
+        T.clear(sums)
+        for step in range(T.ceildiv(seen, chunk)):
+            first = step * chunk
+            count = T.min(seen - first, chunk)
+            for j in range(count):
+                score = T.alloc_var(T.float32, 0)
+                for d in range(dim):
+                    score += q_row[d] * T.float32(k[b, kv_head, first + j, d])
+                scores[j] = score
+            top = T.alloc_var(T.float32, largest)
+            for j in range(count):
+                top = T.max(top, scores[j])
+            rescale = _weight(largest - top)
+            largest, total = top, total * rescale
+            for j in range(count):
+                scores[j] = _weight(scores[j] - top)
+                total += scores[j]
+            for d in T.Parallel(value_dim):
+                mixed = T.alloc_var(T.float32, sums[d] * rescale)
+                for j in range(count):
+                    mixed += scores[j] * T.float32(v[b, kv_head, first + j, d])
+                sums[d] = mixed
+        for d in range(value_dim):
+            y[b, head, query, d] = sums[d] / total
+
+
+@T.macro
+def by_panels(machine, q, k, v, scale, y, visible_keys):
+    """For many queries, transposed: each lane owns a query, so the softmax sums nothing across a vector.
+
+    A panel of queries is as wide as the micro-kernel of `T.gemm`, so no operand needs packing.
+    """
+    (batch, heads, queries, dim), kv_heads, value_dim = q.shape, k.shape[1], v.shape[3]
+    width = machine.cpu.panel_lanes(T.float32)
     block_m, block_n = _BLOCK_QUERIES, _BLOCK_KEYS
     panels, blocks, group = block_m // width, T.ceildiv(queries, block_m), heads // kv_heads
     hidden = -T.infinity(T.float32)
@@ -58,8 +103,7 @@ def by_panels(machine, q, k, v, scale, y, visible_keys):
             for i in T.Parallel(width):
                 seen[p, i] = visible_keys(first + p * width + i)
         T.clear(total)
-        # A finite start, so that a first tile whose scores are all -inf gives no NaN.
-        T.fill(largest, T.min_value(T.float32))
+        T.fill(largest, _LOWEST)
         for step in range(T.ceildiv(visible_keys(first + block_m - 1), block_n)):
             T.copy(k[b, kv_head, step * block_n, 0], k_tile)
             T.copy(v[b, kv_head, step * block_n, 0], v_tile)

@@ -1,12 +1,11 @@
 """Attention and rotary embedding, on (batch, heads, sequence, dim) arrays whose last axis is contiguous."""
 
 import tilery.language as T
-from tilery.ops.kernels.attention_cpu import by_panels
+from tilery.ops.kernels.attention_cpu import by_panels, by_queries
 from tilery.ops.kernels.attention_gpu import attention_tile, by_streams, by_tiles
 
 # With this few queries, a key is used too seldom to repay its copy into a tile.
 _MOST_SINGLE_QUERIES = 4
-_CPU_KEYS_AT_ONCE = 256
 
 
 def _heads(name, shape, dtype):
@@ -18,53 +17,9 @@ def attention(machine, dtype, dim, value_dim, causal):
     """An online softmax over the keys (Dao, "FlashAttention-2", 2023). `scale` is positive, in base 2."""
     batch, heads, kv_heads, queries, keys = T.dynamic("batch, heads, kv_heads, queries, keys")
     tile = attention_tile(machine, dtype, dim, value_dim) if machine.is_gpu else None
-    chunk = _CPU_KEYS_AT_ONCE
-    # A finite start, so that a first tile whose scores are all -inf gives no NaN.
-    lowest, hidden = T.min_value(T.float32), -T.infinity(T.float32)
 
     def visible_keys(query):
         return T.min(query + keys - queries + 1, keys) if causal else keys
-
-    @T.macro
-    def by_queries(q, k, v, scale, y):
-        with T.Kernel(queries, heads, batch, threads=machine.threads) as (query, head, b):
-            q_row = T.alloc_shared((dim,), T.float32)
-            scores = T.alloc_shared((chunk,), T.float32)
-            sums = T.alloc_fragment((value_dim,), T.float32)
-            largest = T.alloc_shared((1,), T.float32)
-            previous = T.alloc_shared((1,), T.float32)
-            step_total = T.alloc_shared((1,), T.float32)
-            total = T.alloc_shared((1,), T.float32)
-            kv_head = head // (heads // kv_heads)
-
-            T.copy(q[b, head, query, :], q_row)
-            T.clear(sums)
-            T.clear(total)
-            T.fill(largest, lowest)
-            for step in range(T.ceildiv(visible_keys(query), chunk)):
-                count = T.min(visible_keys(query) - step * chunk, chunk)
-                for j in T.Parallel(chunk):
-                    score = T.alloc_var(T.float32, hidden)
-                    if j < count:
-                        score = 0.0
-                        for d in range(dim):
-                            score += q_row[d] * T.float32(k[b, kv_head, step * chunk + j, d])
-                    scores[j] = score
-                T.copy(largest, previous)
-                T.reduce_max(scores, largest, dim=0, clear=False)
-                for j in T.Parallel(chunk):
-                    scores[j] = T.exp2((scores[j] - largest[0]) * scale)
-                T.reduce_sum(scores, step_total, dim=0)
-                rescale = T.exp2((previous[0] - largest[0]) * scale)
-                for i in T.Parallel(1):
-                    total[i] = total[i] * rescale + step_total[i]
-                for d in T.Parallel(value_dim):
-                    sums[d] *= rescale
-                for j in range(count):
-                    for d in T.Parallel(value_dim):
-                        sums[d] += scores[j] * T.float32(v[b, kv_head, step * chunk + j, d])
-            for d in T.Parallel(value_dim):
-                y[b, head, query, d] = sums[d] / total[0]
 
     @T.prim_func
     def attention(
@@ -76,7 +31,7 @@ def attention(machine, dtype, dim, value_dim, causal):
     ):
         if not machine.is_gpu:
             if queries <= _MOST_SINGLE_QUERIES:
-                by_queries(q, k, v, scale, y)
+                by_queries(q, k, v, scale, y, visible_keys)
             else:
                 by_panels(machine, q, k, v, scale, y, visible_keys)
         elif tile is None or queries <= _MOST_SINGLE_QUERIES:
