@@ -111,9 +111,22 @@ def test_quantising_moves_a_weight_by_half_a_step_at_most(rng, bits, group_size)
     weight = random(rng, 37, 150) * np.logspace(-20, 20, 37, dtype=np.float32)[:, None]
     weight[3] = 0
     packed = ops.quantize(weight, bits, group_size)
-    half_step = np.ptp(weight, axis=1, keepdims=True) / (2**bits - 1) / 2
-    assert (np.abs(packed.dequantize() - weight) <= 1.02 * half_step).all()
+    for first in range(0, 150, group_size):
+        group, rounded = (each[:, first : first + group_size] for each in (weight, packed.dequantize()))
+        # The offset has the 8 bits of a bfloat16.
+        width = np.ptp(group, axis=1) + np.abs(group.min(1)) / 128
+        assert (np.abs(rounded - group).max(1) <= 1.01 * width / (2**bits - 1) / 2).all()
     np.testing.assert_array_equal(packed.dequantize([36, 2]), packed.dequantize()[[36, 2]])
+
+
+def test_four_bits_keep_an_even_grid_and_beat_plain_rounding(rng):
+    grid = rng.permuted(np.tile(np.arange(-8, 8, dtype=np.float32) / 4, (40, 2)), axis=1)
+    grid[0], grid[1] = 3, grid[1] + 2
+    np.testing.assert_array_equal(ops.quantize(grid).dequantize(), grid)
+    weight = random(rng, 500, 32)
+    low, step = weight.min(1, keepdims=True), np.ptp(weight, axis=1, keepdims=True) / 15
+    plain = np.rint((weight - low) / step) * step + low
+    assert np.var(ops.quantize(weight).dequantize() - weight) < 0.87 * np.var(plain - weight)
 
 
 @pytest.mark.parametrize(

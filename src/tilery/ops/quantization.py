@@ -21,6 +21,10 @@ _LARGEST_GROUP = 1 << 16
 # Weights are converted a piece at a time, so that the temporaries stay in the cache.
 _PIECE_ELEMENTS = 1 << 17
 _LOW_HALF = 0xFFFF
+# How many steps a group's least and greatest weights may lie beyond the first and last integers.
+_OVERHANGS = [(-0.2, -0.2), (-0.2, 0.3), (0.3, -0.2), (0.3, 0.3)]
+
+Floats = NDArray[np.float32]
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,27 +97,63 @@ def quantize(
     return QuantizedWeight((n, k), bits, size, words, scales)
 
 
-def _packed(values: NDArray[np.float32], bits: int) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
+def _packed(values: Floats, bits: int) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
     """The words and the scales of `values[panel, group, element, row]`."""
     levels = (1 << bits) - 1
     with np.errstate(all="ignore"):
         # Rounded outwards, so that no weight is clipped.
-        offset = _as_bfloat16(low := values.min(2), away_from_zero=low < 0)
-        scale = _as_bfloat16((values.max(2) - offset) / np.float32(levels), away_from_zero=True)
-    if not (np.isfinite(values).all() and np.isfinite(scale).all()):
-        raise ArgumentError("quantize: weight must be finite, but holds NaN, an infinity or a value near one")
-    steps = np.rint((values - offset[:, :, None]) / np.where(scale > 0, scale, np.float32(1))[:, :, None])
-    integers = steps.clip(0, levels).astype(np.int32).reshape(*values.shape[:2], -1, 32 // bits, PANEL)
+        offset = _as_bfloat16(low := values.min(2, keepdims=True), _LOW_HALF * (low < 0))
+        scale = _as_bfloat16((values.max(2, keepdims=True) - offset) / np.float32(levels), _LOW_HALF)
+        if not (np.isfinite(values).all() and np.isfinite(scale).all()):
+            raise ArgumentError(
+                "quantize: weight must be finite, but holds NaN, an infinity or a value near one"
+            )
+        if bits == 4:  # With 8 bits the error is too small to repay this.
+            scale, offset = _refitted(values, scale, offset, levels)
+    steps = np.rint(_in_steps(values, scale, offset)).clip(0, levels)
+    integers = steps.astype(np.int32).reshape(*values.shape[:2], -1, 32 // bits, PANEL)
     words = np.bitwise_or.reduce(integers << _first_bits(bits)[:, None], axis=3)
-    return words, scale.view(np.int32) | offset.view(np.int32) >> 16 & _LOW_HALF
+    return words, (scale.view(np.int32) | offset.view(np.int32) >> 16 & _LOW_HALF)[:, :, 0]
+
+
+def _in_steps(values: Floats, scale: Floats, offset: Floats) -> Floats:
+    return (values - offset) / np.where(scale > 0, scale, np.float32(1))
+
+
+def _refitted(values: Floats, scale: Floats, offset: Floats, levels: int) -> tuple[Floats, Floats]:
+    """The line through a few roundings of each group with the least squared error.
+
+    It is taken only if it too moves no weight by more than half of `scale`.
+    """
+    size, exact = values.shape[2], _in_steps(values, scale, offset)
+    mean = exact.mean(2, keepdims=True)
+    centred = exact - mean
+    most, slope, centre = np.zeros_like(scale), np.ones_like(scale), mean
+    for below, above in _OVERHANGS:
+        steps = np.rint(exact * np.float32(1 + (below + above) / levels) - np.float32(below))
+        middle = steps.mean(2, keepdims=True)
+        shared, squares = (np.einsum("pgej,pgej->pgj", steps, each)[:, :, None] for each in (centred, steps))
+        fitted = shared / (squares - size * middle * middle)
+        is_better = fitted * shared > most  # The squared error is a constant less this.
+        most, slope, centre = (
+            np.where(is_better, *pair)
+            for pair in [(fitted * shared, most), (fitted, slope), (middle, centre)]
+        )
+    new_scale = _as_bfloat16(scale * slope, _LOW_HALF // 2)
+    new_offset = _as_bfloat16(offset + (scale * mean - new_scale * centre), _LOW_HALF // 2)
+    exact = _in_steps(values, new_scale, new_offset)
+    worst = np.abs(exact - np.rint(exact).clip(0, levels)).max(2, keepdims=True) * new_scale
+    is_safe = (worst <= scale / 2) & (new_scale > 0)
+    return np.where(is_safe, new_scale, scale), np.where(is_safe, new_offset, offset)
 
 
 def _first_bits(bits: int) -> NDArray[np.int32]:
     return np.array([first_bit(position, bits) for position in range(32 // bits)], np.int32)
 
 
-def _as_bfloat16(values: NDArray[np.float32], away_from_zero: Any) -> NDArray[np.float32]:
-    carried: NDArray[np.int32] = values.view(np.int32) + np.int32(_LOW_HALF) * away_from_zero
+def _as_bfloat16(values: Floats, carry: Any) -> Floats:
+    """`carry` is added to the bits that are dropped: all of them rounds away from zero."""
+    carried: NDArray[np.int32] = values.view(np.int32) + np.int32(carry)
     return (carried & ~_LOW_HALF).view(np.float32)
 
 
