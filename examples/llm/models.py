@@ -20,8 +20,8 @@ class Cache:
         self.length = 0
 
     def attend(self, layer, q, k, v):
-        """Add the new tokens' keys and values. Gives a row for each token."""
-        end = self.length + q.shape[2]
+        """Add the new tokens' keys and values. Gives a row for each query, which are the last tokens'."""
+        end = self.length + k.shape[2]
         keys, values = self.memory[layer, :, :, :, :end]
         keys[:, :, self.length :], values[:, :, self.length :] = k, v
         return (
@@ -63,10 +63,14 @@ class Model:
     def _as_heads(self, rows):
         return rows.reshape(1, len(rows), -1, self.dim).swapaxes(1, 2)
 
+    def _needed(self, number, only_last):
+        """The tokens whose states matter after a layer's keys and values. No layer reads the last one's."""
+        return np.s_[-1:] if only_last and number == len(self.layers) - 1 else np.s_[:]
+
     def logits(self, tokens, cache, *, only_last=True):
         """Run `tokens` after those in the cache. Gives the scores of the next token."""
         x = self.embedding.dequantize(tokens) if self._bits else self.embedding[tokens]
-        states = self._states(x, cache)
+        states = self._states(x, cache, only_last)
         cache.length += len(tokens)
         return self._project(states[-1] if only_last else states, self.head)
 
@@ -112,13 +116,15 @@ class Llama(Model):
             "down": self._matrix(read("mlp.down_proj")),
         }
 
-    def _states(self, x, cache):
+    def _states(self, x, cache, only_last):
         for number, layer in enumerate(self.layers):
             normed = ops.rms_norm(x, layer["attention_norm"], self.eps, target=CPU)
             qkv = self._as_heads(self._project(normed, layer["qkv"]))
             qk = ops.rope(qkv[:, : -self.kv_heads], *cache.rotation, cache.length, target=CPU)
-            mixed = cache.attend(number, qk[:, : self.heads], qk[:, self.heads :], qkv[:, -self.kv_heads :])
-            x += self._project(mixed, layer["out"])
+            needed = self._needed(number, only_last)
+            q, k, v = qk[:, : self.heads, needed], qk[:, self.heads :], qkv[:, -self.kv_heads :]
+            x = x[needed]
+            x += self._project(cache.attend(number, q, k, v), layer["out"])
             normed = ops.rms_norm(x, layer["mlp_norm"], self.eps, target=CPU)
             x += self._project(
                 ops.gated(self._project(normed, layer["gate_and_up"]), target=CPU), layer["down"]
@@ -153,12 +159,14 @@ class Gpt2(Model):
         weight, bias = (self._checkpoint.tensor(f"{name}.{part}") for part in ("weight", "bias"))
         return self._matrix(weight.T) if weight.ndim == 2 else weight, bias
 
-    def _states(self, x, cache):
+    def _states(self, x, cache, only_last):
         x += self.places[cache.length : cache.length + len(x)]
         for number, layer in enumerate(self.layers):
             normed = ops.layer_norm(x, *layer["ln_1"], self.eps, target=CPU)
             q, k, v = np.split(self._as_heads(self._project(normed, *layer["attn.c_attn"])), 3, axis=1)
-            x += self._project(cache.attend(number, q, k, v), *layer["attn.c_proj"])
+            needed = self._needed(number, only_last)
+            x = x[needed]
+            x += self._project(cache.attend(number, q[:, :, needed], k, v), *layer["attn.c_proj"])
             normed = ops.layer_norm(x, *layer["ln_2"], self.eps, target=CPU)
             x += self._project(self._project(normed, *layer["mlp.c_fc"], "gelu_tanh"), *layer["mlp.c_proj"])
         return ops.layer_norm(x, *self.norm, self.eps, target=CPU)
