@@ -11,11 +11,12 @@ from tilery.schedules.contraction import Contraction
 from tilery.schedules.kernels import gemv_cpu, gemv_gpu
 from tilery.schedules.kernels.rows import rows_kernel
 from tilery.schedules.machine import Machine
-from tilery.schedules.tiling import Choice, Space, fastest_axis
+from tilery.schedules.tiling import Choice, Space, fastest_axis, power_of_two, round_up
 
 MOST_VECTORS = 16
 _FEW_VECTORS = 4
-_CHUNK_ROWS = 264  # whole steps of the kernel
+_STEP_ROWS = 24  # whole steps of the kernel
+_CHUNK_ROWS = 11 * _STEP_ROWS
 _LARGE_MATRIX_ELEMENTS = 1 << 20
 
 
@@ -41,6 +42,8 @@ def _along_columns(product: Contraction, machine: Machine, most: int) -> Choice:
     if others or product.batch or not is_large or Space((axis,)).estimate < 2 * size:
         return gemv_cpu.scaled_rows(product, most, machine)
     # Memory delivers whole rows fastest, so blocks share out the rows rather than the columns.
+    if axis.size is not None:  # A power of two of equal chunks keeps most numbers of cores evenly busy.
+        size = round_up(-(-axis.size // power_of_two(-(-axis.size // size))), _STEP_ROWS)
     chunks = in_chunks(product.work, axis, size, is_masked=False)
     left, right = substitute((product.left, product.right), chunks.point)
     first = replace(product, work=chunks.first, fold=chunks.first.folds[0], left=left, right=right)

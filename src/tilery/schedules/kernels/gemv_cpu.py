@@ -37,6 +37,7 @@ _MOST_BLOCK_ROWS = 512
 # Rows of a power of two in length would compete for the same places in the cache.
 _PADDING = 16
 _STRIP_BYTES = 16384
+_LONG_ROW_BYTES = 8192
 # More streams than these compete for the ways of the first-level cache.
 _MOST_ROWS_AT_ONCE = 8
 _MOST_VECTORS_AT_ONCE = 4
@@ -61,7 +62,8 @@ def dot_products(product: Contraction, most_vectors: int, machine: Machine) -> C
     staged = tile("vectors", (count, round_up(depth.size, _PADDING) + _PADDING), dtype)
     k, b, step = build.var("k"), build.var("b"), build.var("rows")
     inner = batch.at(0) | (depth.at(k) if stages else {axes[-1].var: k})
-    rows = [scaled(step, at_once, row) for row in range(at_once)]
+    # They are far apart, so that each is followed by the next in memory.
+    rows = [build.call("add", step, row * (height // at_once)) for row in range(at_once)]
 
     def vector(number: Expr) -> Expr:
         return substitute(build.cast(product.left, dtype), inner | vectors.at(number))
@@ -116,11 +118,11 @@ def scaled_rows(product: Contraction, most_vectors: int, machine: Machine) -> Ch
     staged = tile("vectors", (count, at_once), dtype)
     b, j, r, step, rest = (build.var(name) for name in ("b", "j", "r", "ko", "k"))
 
-    def strip(first: Expr, size: int) -> Body:
+    def strip(first: Expr, size: int, apart: Expr | int) -> Body:
         """Every vector uses the matrix while it is in registers, so memory is read at an even pace."""
 
         def at(offset: Expr | int) -> Point:
-            return batch.at(0) | {axes[-1].var: build.call("add", first, offset)}
+            return batch.at(0) | {axes[-1].var: scaled(index(offset), apart, first)}
 
         matrix, vector = build.cast(product.right, dtype), build.cast(product.left, dtype)
         fill = store(element(staged, b, r), substitute(vector, at(r) | vectors.at(b)))
@@ -143,10 +145,13 @@ def scaled_rows(product: Contraction, most_vectors: int, machine: Machine) -> Ch
         )
 
     steps = build.call("floordiv", axes[-1].extent, at_once)
+    # Short rows are taken from far apart, so that each is followed by the next in memory.
+    is_short = width * dtype.bytes < _LONG_ROW_BYTES
+    first, apart = (step, steps) if is_short else (scaled(step, at_once), 1)
     body = (
         Allocate(staged),
-        *loop(step, steps, strip(scaled(step, at_once), at_once)),
-        For(rest, scaled(steps, at_once), axes[-1].extent, strip(rest, 1)),
+        *loop(step, steps, strip(first, at_once, apart)),
+        For(rest, scaled(steps, at_once), axes[-1].extent, strip(rest, 1, 1)),
     )
     values = {"block_columns": width, "rows_at_once": at_once, "stages_vector": True}
 
