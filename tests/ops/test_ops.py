@@ -7,6 +7,7 @@ import pytest
 import tilery
 from tilery import ops
 from tilery.ops.compiling import kernel_for
+from tilery.ops.kernels import panels
 
 TOLERANCES = {np.float32: 2e-5, np.float16: 4e-3, ml_dtypes.bfloat16: 3e-2}
 
@@ -57,6 +58,40 @@ def test_linear_fuses_its_bias_and_activation_and_keeps_nan(target, rng, dtype, 
             np.maximum(y, 0) if activation == "relu" else y * (1 + np.vectorize(math.erf)(y / 2**0.5)) / 2
         )
         assert_close(ops.linear(x, weight, bias, activation), expected, dtype)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, ml_dtypes.bfloat16])
+def test_a_packed_weight_gives_the_same_layer(target, rng, dtype):
+    n, k = (150, 530) if target == "cpu" else (19, 9)
+    weight, bias = (rng.integers(-4, 5, shape).astype(dtype) for shape in ((n, k), n))
+    packed = ops.pack(weight)
+    assert packed.shape == (n, k)
+    assert packed.nbytes >= weight.nbytes
+    expected_weight = weight.astype(np.float32)
+    weight[:] = 0  # `pack` made a copy.
+    for rows in (0, 1, 3, 19, *[600] * (target == "cpu")):
+        x = rng.integers(-4, 5, (rows, k)).astype(np.float32)
+        expected = np.maximum(x @ expected_weight.T + bias.astype(np.float32), 0)
+        np.testing.assert_array_equal(ops.linear(x, packed, bias, "relu"), expected, strict=True)
+
+
+def test_a_packed_weight_is_read_in_place_and_only_on_its_target():
+    packed = ops.pack(np.ones((70, 32), np.float32), target="cpu")
+    arguments = tilery.language.float32, packed.dtype, None, *packed.shape, packed.values.shape, None
+    source = kernel_for(panels.linear, "cpu", *arguments).kernel_source
+    assert "micro_kernel" in source
+    assert "tl_copy_weight" not in source
+    assert "tl_pack" not in source
+    with pytest.raises(tilery.ArgumentError, match="packed for the target cpu"):
+        ops.linear(np.ones((1, 32), np.float32), packed, target="interpreter")
+
+
+def test_gelu_is_accurate_from_end_to_end():
+    x = np.concatenate([np.linspace(-20, 20, 4001), [1e-30, -1e-30, 3e38, -3e38]]).astype(np.float32)
+    exact = x * np.vectorize(math.erfc)(-x.astype(np.float64) / 2**0.5) / 2
+    y = ops.gated(np.stack([x, np.ones_like(x)], -1), "gelu", target="cpu")[:, 0]
+    assert (np.abs(y - exact) <= 3e-7 * np.abs(x)).all()
+    assert (np.abs(y[x < -8]) < 1e-12).all()
 
 
 def test_rows_are_normalised_with_numpys_nan(target, rng):

@@ -20,6 +20,7 @@ from tilery.ops.kernels.activations import ACTIVATIONS
 
 Shape = tuple[int, ...]
 _FLOATS = (dtypes.float32, dtypes.float16, dtypes.bfloat16)
+_CACHE_LINE_BYTES = 64
 
 
 @functools.cache
@@ -119,3 +120,10 @@ def broadcast(array: Any, shape: Shape) -> Any:
 def empty_like(array: Any, shape: Shape, dtype: DType) -> Any:
     """A result with no elements, which needs no kernel."""
     return places.moved_like(np.empty(shape, dtype.numpy), array)
+
+
+def aligned_zeros(shape: Shape, dtype: DType) -> Any:
+    """It starts at a cache line, so that no vector load straddles two."""
+    size_bytes = math.prod(shape) * dtype.bytes
+    memory = np.zeros(size_bytes + _CACHE_LINE_BYTES, np.uint8)
+    return memory[-memory.ctypes.data % _CACHE_LINE_BYTES :][:size_bytes].view(dtype.numpy).reshape(shape)

@@ -10,8 +10,8 @@ import numpy as np
 from tilery.dtypes import DType
 from tilery.errors import ArgumentError
 from tilery.ops.compiling import kernel_for, resolve
+from tilery.ops.kernels import panels, quantized
 from tilery.ops.kernels import products as programs
-from tilery.ops.kernels import quantized
 from tilery.ops.operands import (
     Shape,
     as_matrix,
@@ -23,8 +23,9 @@ from tilery.ops.operands import (
     reshaped,
     vector_dtype,
 )
+from tilery.ops.packed import PackedWeight
 from tilery.ops.quantization import QuantizedWeight
-from tilery.targets import TargetLike
+from tilery.targets import Target, TargetLike
 
 
 def matmul(a: Any, b: Any, *, target: TargetLike = "auto") -> Any:
@@ -66,16 +67,26 @@ def matmul(a: Any, b: Any, *, target: TargetLike = "auto") -> Any:
 def linear(
     x: Any, weight: Any, bias: Any = None, activation: str | None = None, *, target: TargetLike = "auto"
 ) -> Any:
-    """`activation(x @ weight.T + bias)` as one kernel. `weight` is (outputs, inputs), perhaps quantised."""
+    """`activation(x @ weight.T + bias)` as one kernel.
+
+    `weight` is (outputs, inputs), or what `pack` or `quantize` made of that.
+    """
     if isinstance(weight, QuantizedWeight):
         return quantized_linear(x, weight, bias, activation, target=target)
-    (n, k), weight_dtype = describe("linear", "weight", weight, 2)
+    layout: bool | Shape
+    if isinstance(weight, PackedWeight):
+        _check_target(weight, target)
+        (n, k), weight_dtype, spec, values = weight.shape, weight.dtype, weight.target, weight.values
+        program, layout = (
+            (panels.linear, values.shape) if len(values.shape) == 3 else (programs.linear, False)
+        )
+    else:
+        (n, k), weight_dtype = describe("linear", "weight", weight, 2)
+        program, spec, layout = programs.linear, resolve(target, x), is_column_major(weight)
+        values = weight.T if layout else contiguous(weight)
     shape, dtype, bias_dtype = _check_layer("linear", x, n, k, bias, activation)
-    is_transposed = is_column_major(weight)
-    kernel = kernel_for(
-        programs.linear, resolve(target, x), dtype, weight_dtype, bias_dtype, n, k, is_transposed, activation
-    )
-    operands = as_matrix(x, shape), weight.T if is_transposed else contiguous(weight)
+    kernel = kernel_for(program, spec, dtype, weight_dtype, bias_dtype, n, k, layout, activation)
+    operands = as_matrix(x, shape), values
     y = kernel(*operands) if bias is None else kernel(*operands, contiguous(bias))
     return reshaped(y, (*shape[:-1], n))
 
@@ -104,6 +115,14 @@ def quantized_linear(
     operands = as_matrix(x, shape), weight.words, weight.scales
     y = kernel(*operands) if bias is None else kernel(*operands, contiguous(bias))
     return reshaped(y, (*shape[:-1], n))
+
+
+def _check_target(weight: PackedWeight, target: TargetLike) -> None:
+    if target not in ("auto", weight.target) and Target(target) != Target(weight.target):
+        raise ArgumentError(
+            f"linear: weight was packed for the target {weight.target}, not for {Target(target)}",
+            hint="give pack the same target=",
+        )
 
 
 def _check_layer(

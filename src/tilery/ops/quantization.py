@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tilery import dtypes
 from tilery.arrays import places
 from tilery.errors import ArgumentError
 from tilery.kernel.transfer import to_device
 from tilery.ops.compiling import resolve
 from tilery.ops.kernels.packing import PANEL, first_bit
-from tilery.ops.operands import describe, whole_number
+from tilery.ops.operands import aligned_zeros, describe, whole_number
 from tilery.targets import Target, TargetLike
 
 _DEFAULT_GROUP_SIZES = {4: 32, 8: 128}
@@ -84,7 +85,8 @@ def quantize(
         raise ArgumentError(f"quantize: weight must not be empty, but has the shape {(n, k)}")
     chosen, source = Target(resolve(target, weight)), places.host_copy(weight)
     panels, groups = -(-n // PANEL), -(-k // size)
-    words, scales = _aligned((panels, groups, size * bits // 32, PANEL)), _aligned((panels, groups, PANEL))
+    words = aligned_zeros((panels, groups, size * bits // 32, PANEL), dtypes.int32)
+    scales = aligned_zeros((panels, groups, PANEL), dtypes.int32)
     step = max(_PIECE_ELEMENTS // (PANEL * k), 1)
     for first in range(0, panels, step):
         piece = source[first * PANEL : (first + step) * PANEL].astype(np.float32)
@@ -155,10 +157,3 @@ def _as_bfloat16(values: Floats, carry: Any) -> Floats:
     """`carry` is added to the bits that are dropped: all of them rounds away from zero."""
     carried: NDArray[np.int32] = values.view(np.int32) + np.int32(carry)
     return (carried & ~_LOW_HALF).view(np.float32)
-
-
-def _aligned(shape: tuple[int, ...]) -> NDArray[np.int32]:
-    """It starts at a cache line, so that no vector load straddles two."""
-    count = int(np.prod(shape))
-    memory = np.empty(count + 16, np.int32)
-    return memory[-memory.ctypes.data % 64 // 4 :][:count].reshape(shape)

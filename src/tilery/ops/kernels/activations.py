@@ -1,13 +1,30 @@
 """The activation functions, on float32 values."""
 
+import functools
 import math
 
 import tilery.language as T
 
+# A minimax fit of log2(erfc(t / sqrt(2)) / 2), from its highest power. That half is then within 1.2e-7.
+_LOG2_TAIL = (1.77555812e-05, -0.00064776052, 0.00772404997, -0.0529267453, -0.459082723, -1.15111685, -1.0)
+_VANISHED_TAIL = 16.0
+
+
+def _relu(x):
+    return T.if_then_else(x < 0, 0.0, x)  # which keeps NaN, unlike T.max
+
+
+def _gelu(x):
+    """`relu(x)`, less `|x|` times the normal distribution's tail, which is half the work of `erf`."""
+    size = T.abs(x)
+    t = T.if_then_else(size < _VANISHED_TAIL, size, _VANISHED_TAIL)
+    return _relu(x) - t * T.exp2(functools.reduce(lambda total, each: total * t + each, _LOG2_TAIL))
+
+
 ACTIVATIONS = {
     None: lambda x: x,
-    "relu": lambda x: T.if_then_else(x < 0, 0.0, x),  # which keeps NaN, unlike T.max
-    "gelu": lambda x: 0.5 * x * (1 + T.erf(x * math.sqrt(0.5))),
+    "relu": _relu,
+    "gelu": _gelu,
     # (1 + tanh(u)) / 2 is sigmoid(2 u).
     "gelu_tanh": lambda x: x * T.sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x * x * x)),
     "silu": lambda x: x * T.sigmoid(x),

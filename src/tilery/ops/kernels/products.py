@@ -17,8 +17,14 @@ def linear(machine, dtype, weight_dtype, bias_dtype, n, k, is_transposed, activa
             biased = total + T.float32(bias[j]) if bias_dtype else total
             y[i, j] = ACTIVATIONS[activation](biased)
 
-    x_type, y_type = T.Tensor((m, k), dtype), T.Tensor((m, n), dtype)
     weight_type = T.Tensor((k, n) if is_transposed else (n, k), weight_dtype)
+    return layer(compute, (m, n, k), dtype, weight_type, bias_dtype)
+
+
+def layer(compute, sizes, dtype, weight_type, bias_dtype):
+    """The program that is the macro `compute(x, weight, bias, y)`, with or without a bias."""
+    m, n, k = sizes
+    x_type, y_type = T.Tensor((m, k), dtype), T.Tensor((m, n), dtype)
 
     if bias_dtype:
 

@@ -8,9 +8,10 @@ from typing import Any
 
 from tilery.arith import Analyzer
 from tilery.backends.cpu.gemm.blocking import panel_width
+from tilery.backends.cpu.gemm.in_place import read_panels_in_place
 from tilery.backends.cpu.gemm.liveness import Liveness, nonzero_depth
 from tilery.backends.cpu.gemm.micro_kernels import PanelElement, Product
-from tilery.backends.cpu.gemm.operands import Matrix, Packed, Storage, compute_type
+from tilery.backends.cpu.gemm.operands import Matrix, Packed, Storage, compute_type, is_inside, is_one_panel
 from tilery.backends.cpu.gemm.prefetch import (
     Upcoming,
     upcoming_regions,
@@ -32,7 +33,6 @@ from tilery.ir import (
     build,
 )
 from tilery.ir.traversal import walk
-from tilery.passes.guard_accesses import unproved_bounds
 from tilery.passes.remarks import remark
 from tilery.passes.scoped import ScopedRewriter, inside
 from tilery.passes.tile_loops import bind_loaded_operands
@@ -46,6 +46,7 @@ def lower_gemms(func: PrimFunc, cpu: CpuModel) -> PrimFunc:
     """Replace each `Gemm`, and store the tiles that only it reads as it wants them."""
     if not any(isinstance(node, Gemm) for node in walk(func)):
         return func
+    func = read_panels_in_place(func, cpu)
     return _Lowering(Storage(func, cpu), Liveness(func), cpu).run(func)
 
 
@@ -93,18 +94,8 @@ class _Lowering(ScopedRewriter):
 
         def usable(region: Region) -> Region | None:
             region = replace(region, buffer=self._storage.widened.get(region.buffer, region.buffer))
-            last = tuple(
-                build.call("add", start, build.call("sub", extent, 1))
-                for start, extent in zip(region.starts, region.extents, strict=True)
-            )
-            is_inside = not any(
-                unproved_bounds(region.buffer, corner, known) for corner in (region.starts, last)
-            )
-            return (
-                region
-                if is_inside and region.buffer.dtype == dtype and region.buffer.strides is None
-                else None
-            )
+            is_plain = region.buffer.dtype == dtype and region.buffer.strides is None
+            return region if is_plain and is_inside(region, known) else None
 
         def staged(region: Region, loads: bool = True) -> Region:
             region = replace(region, buffer=self._storage.widened.get(region.buffer, region.buffer))
@@ -118,11 +109,8 @@ class _Lowering(ScopedRewriter):
         a = op.a.buffer.data is not op.c.buffer.data and usable(op.a)
         a_matrix = Matrix(a or staged(op.a), op.transpose_a)
         b_direct = None
-        is_one_panel = op.b.buffer.scope is not Scope.GLOBAL and op.b.buffer.shape[-1] == build.index(
-            panel_width(columns, dtype, self._cpu)
-        )
-        needs_no_packing = (rows < _FEWEST_ROWS_TO_PACK or is_one_panel) and not op.transpose_b
-        if needs_no_packing and op.b.buffer.data is not op.c.buffer.data:
+        needs_no_packing = rows < _FEWEST_ROWS_TO_PACK or is_one_panel(op.b, dtype, self._cpu)
+        if needs_no_packing and not op.transpose_b and op.b.buffer.data is not op.c.buffer.data:
             b_direct = usable(op.b)
         b_element = self._panels_of_b(op, b_direct, before)
         c = usable(op.c)

@@ -135,14 +135,14 @@ def _group_body(product: ProductLoop, rows: _Group, columns: _Group, cpu: CpuMod
     corner = {rows.block: rows.first, columns.block: columns.first, product.step: scaled(step, together)}
 
     copy_a = _resized(substitute(product.copy_a, corner), (height, depth), top)
-    fill_b, b = substitute(product.fill_b, corner), gemm.b
-    if copy_b := product.copy_b:
-        copy_b = _resized(substitute(copy_b, corner), (width, depth) if gemm.transpose_b else (depth, width))
-        fill_b, b = (copy_b,), copy_b.dst
+    # Only a copy packs B, so one follows whatever else fills it.
+    source = substitute(product.copy_b or Copy(gemm.b, gemm.b, span=span), corner)
+    copy_b = _resized(source, (width, depth) if gemm.transpose_b else (depth, width))
+    compute_b = () if product.copy_b else substitute(product.fill_b, corner)
     strips = -(-rows.most * rows.size // height)
     sums = build.buffer(acc.name, (strips * height, width), acc.dtype, acc.scope)
     c = Region(sums, (top, _ZERO), (index(height), index(width)))
-    multiply = replace(gemm, a=copy_a.dst, b=b, c=c, clear=build.call("eq", step, 0))
+    multiply = replace(gemm, a=copy_a.dst, b=copy_b.dst, c=c, clear=build.call("eq", step, 0))
 
     part = Region(sums, (scaled(down, rows.size), scaled(across, columns.size)), gemm.c.extents)
     rest = substitute(
@@ -163,8 +163,11 @@ def _group_body(product: ProductLoop, rows: _Group, columns: _Group, cpu: CpuMod
         strip, _ZERO, build.call("min", ceildiv(scaled(rows.count, rows.size), height), strips),
         (copy_a, multiply, If(is_last, (finish,), span=span)), span=span,
     )  # fmt: skip
-    tiles = (Allocate(tile, span=span) for tile in (copy_a.dst.buffer, b.buffer, sums))
-    return (*tiles, For(step, _ZERO, steps, (*fill_b, pass_rows), span=span))
+    tiles = copy_a.dst.buffer, *[gemm.b.buffer] * bool(compute_b), copy_b.dst.buffer, sums
+    return (
+        *(Allocate(tile, span=span) for tile in tiles),
+        For(step, _ZERO, steps, (*compute_b, copy_b, pass_rows), span=span),
+    )
 
 
 def _rest_of_block(product: ProductLoop, sums: Region) -> Body:

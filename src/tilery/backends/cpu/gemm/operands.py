@@ -6,6 +6,7 @@ import math
 from collections import defaultdict
 from dataclasses import dataclass, replace
 
+from tilery.arith import Analyzer
 from tilery.backends.cpu.gemm.blocking import panel_width, panels
 from tilery.dtypes import DType
 from tilery.ir import (
@@ -28,6 +29,7 @@ from tilery.ir import (
 )
 from tilery.ir.effects import Access, accesses
 from tilery.ir.traversal import rewrite, walk
+from tilery.passes.guard_accesses import unproved_bounds
 from tilery.passes.tile_loops import accumulator_type, as_loops, bind_loaded_operands, element_at, serial_nest
 from tilery.targets.cpu import CpuModel
 
@@ -96,6 +98,20 @@ class Packed:
 
 def compute_type(op: Gemm) -> DType:
     return accumulator_type(op.c.buffer.dtype)
+
+
+def is_inside(region: Region, known: Analyzer) -> bool:
+    last = tuple(
+        build.call("add", start, build.call("sub", extent, 1))
+        for start, extent in zip(region.starts, region.extents, strict=True)
+    )
+    return not any(unproved_bounds(region.buffer, corner, known) for corner in (region.starts, last))
+
+
+def is_one_panel(region: Region, dtype: DType, cpu: CpuModel) -> bool:
+    """Whether its rows are whole rows of its buffer, and no wider than a micro-kernel."""
+    (columns,) = build.static_ints(region.extents[-1:])
+    return region.buffer.shape[-1] == build.index(columns) and columns <= cpu.panel_lanes(dtype)
 
 
 class Storage:
