@@ -55,10 +55,16 @@ supervisor: ContextVar[Supervisor | None] = ContextVar("supervisor", default=Non
 
 def run_tool(command: Sequence[str], **options: Any) -> subprocess.CompletedProcess[str]:
     """`subprocess.run`, under this thread's supervisor if it has one."""
-    chosen = supervisor.get()
-    if chosen is None and _takes_interrupts():
-        chosen = Supervisor()  # An interrupt then ends what the tool started, too.
-    return subprocess.run(command, **options) if chosen is None else chosen.run(command, **options)
+    if chosen := supervisor.get():
+        return chosen.run(command, **options)
+    if not _takes_interrupts():
+        return subprocess.run(command, **options)
+    # On this thread, an interrupt could come after the tool has started and before it is known.
+    own = Supervisor()
+    try:
+        return interruptibly(lambda: own.run(command, **options))
+    finally:
+        own.stop()
 
 
 def interruptibly(work: Callable[[], _Result]) -> _Result:
