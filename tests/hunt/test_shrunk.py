@@ -49,3 +49,20 @@ def test_a_transpose_swaps_the_last_two_axes_even_if_one_has_extent_1(target, sh
     found = np.zeros((2, batch, columns, rows), np.int32)
     swap(x, found)
     assert_same(found, np.stack([x.swapaxes(1, 2)] * 2))
+
+
+@on("cuda-sim")
+def test_a_divided_index_of_a_fragment_outlasts_the_choice_of_vectors(target):
+    @tilery.jit
+    def add(X: T.Tensor((12, 4), T.float32), Y: T.Tensor((4, 12), T.float32)):
+        with T.Kernel(1, threads=1):
+            total, other = T.alloc_fragment((4, 12), T.float32), T.alloc_fragment((12, 4), T.float32)
+            T.copy(Y, total)
+            T.copy(X, other)
+            for i, j in T.Parallel(4, 12):
+                total[i, j] += other[j // 2, i]
+            T.copy(total, Y)
+
+    x, y = np.arange(48, dtype=np.float32).reshape(12, 4), np.ones((4, 12), np.float32)
+    add(x, y)
+    assert_same(y, 1 + x[np.arange(12) // 2].T)

@@ -207,7 +207,17 @@ def _with_run_first(loop: Loop, fragments: Fragments) -> tuple[ThreadLayout, int
     rest = [
         Digit(run.size // width, run.axis, width) if digit == run else digit for digit in layout.registers
     ]
-    return replace(layout, registers=(Digit(width, run.axis, 1), *rest)), width
+    reordered, threads = (
+        replace(layout, registers=(Digit(width, run.axis, 1), *rest)),
+        loop.place.site.group.count,
+    )
+    # An index such as `j // 2` may follow the digits of one order and not those of another.
+    still_fits = all(
+        fit(use, reordered, fragments.layouts[fragment], threads)
+        for fragment, uses in loop.uses.items()
+        for use in uses
+    )
+    return (reordered, width) if still_fits else (layout, 1)
 
 
 def _in_turn(loop: Loop, fragments: Fragments, known: Analyzer) -> Body:
