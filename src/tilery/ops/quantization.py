@@ -119,7 +119,8 @@ def _packed(values: Floats, bits: int) -> tuple[NDArray[np.int32], NDArray[np.in
 
 
 def _in_steps(values: Floats, scale: Floats, offset: Floats) -> Floats:
-    return (values - offset) / np.where(scale > 0, scale, np.float32(1))
+    steps: Floats = (values - offset) / np.where(scale > 0, scale, np.float32(1))
+    return steps
 
 
 def _refitted(values: Floats, scale: Floats, offset: Floats, levels: int) -> tuple[Floats, Floats]:
