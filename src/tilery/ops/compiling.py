@@ -11,14 +11,15 @@ from tilery.ir import PrimFunc
 from tilery.kernel import Kernel, compile
 from tilery.schedules.machine import Machine
 from tilery.targets import Target, TargetLike
+from tilery.targets.target import is_unchosen
 
 
 def resolve(target: TargetLike, array: Any) -> str:
     """The spec of `target`. If nobody chose one, it is that of the device which holds `array`."""
     if isinstance(target, str) and target != "auto":
         return target
-    chosen = Target(target)
-    return (places.kind_of(array) or "cpu") if chosen.is_guess else str(chosen)
+    is_guess = is_unchosen() if isinstance(target, str) else Target(target).is_guess
+    return (places.kind_of(array) or "cpu") if is_guess else str(Target(target))
 
 
 @functools.cache

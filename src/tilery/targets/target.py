@@ -136,6 +136,12 @@ def _in_place_of(absent: Spec) -> Spec:
     return spec._replace(options=spec.options | absent.options) if "cuda" in spec.kind else spec
 
 
+def is_unchosen() -> bool:
+    """`Target("auto").is_guess`, without the search for a device, which takes longer than a small kernel."""
+    enclosing = Target.current()
+    return settings.default_target() in (None, "auto") if enclosing is None else enclosing.is_guess
+
+
 def _automatic() -> tuple[Spec, bool]:
     enclosing = Target.current()
     if enclosing is not None:
