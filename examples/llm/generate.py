@@ -1,10 +1,11 @@
 """Stream a language model's greedy continuation of a prompt, with Tilery's kernels and no PyTorch.
 
-Needs: pip install "tilery[llm]"
+Needs: pip install ".[llm]"
 Try: python examples/llm/generate.py "Why is the sky blue?" --chat --tokens 60 --weights int4
 """
 
 import argparse
+import ctypes
 import sys
 import time
 
@@ -13,7 +14,7 @@ try:
     from models import WEIGHTS, load
     from tokenizers.decoders import DecodeStream
 except ModuleNotFoundError as error:
-    sys.exit(f'this example needs {error.name}: pip install "tilery[llm]"')
+    sys.exit(f'this example needs {error.name}: pip install ".[llm]"')
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SECOND_CHOICE = "openai-community/gpt2"
@@ -47,6 +48,12 @@ def open_model(name):
         return Checkpoint(SECOND_CHOICE)
 
 
+def return_freed_memory():
+    """Loading and the prompt leave holes in the heap, which glibc keeps unless it is asked."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
+
+
 def stream(options):
     checkpoint = open_model(options.model)
     tokenizer = checkpoint.tokenizer()
@@ -60,6 +67,8 @@ def stream(options):
     for token in prompt:
         decoder.step(tokenizer, token)
     for token in model.generate(prompt, options.tokens, checkpoint.end_tokens()):
+        if not times:
+            return_freed_memory()
         times.append(time.perf_counter())
         print(decoder.step(tokenizer, token) or "", end="", flush=True)
     print()

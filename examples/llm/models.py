@@ -6,6 +6,8 @@ from checkpoint import ModelError
 from tilery import ops
 
 WEIGHTS = {"float32": None, "int8": 8, "int4": 4}
+# Models' widths are multiples of these, so no group is padded.
+GROUP_SIZES = {8: 64, 4: 32}
 CPU = "cpu"
 
 
@@ -40,22 +42,24 @@ class Model:
         self._linear = ops.quantized_linear if self._bits else ops.linear
         self.nbytes = 0
 
-    def _matrix(self, values, bits=None):
-        matrix = (
-            ops.quantize(values, bits or self._bits, target=CPU)
-            if self._bits
-            else np.ascontiguousarray(values)
-        )
+    def _matrix(self, values, *, is_vocabulary=False):
+        """A vocabulary is also read by rows. It keeps 8 bits at least, since its errors reach the scores."""
+        if self._bits:
+            bits = 8 if is_vocabulary else self._bits
+            matrix = ops.quantize(values, bits, GROUP_SIZES[bits], target=CPU)
+        else:
+            matrix = values if is_vocabulary else ops.pack(values, target=CPU)
         self.nbytes += matrix.nbytes
         return matrix
 
     def _vocabulary(self, name):
-        """These matrices keep 8 bits at least, since their errors reach the scores directly."""
-        self.embedding = self._matrix(self._checkpoint.tensor(name), 8)
+        self.embedding = self._matrix(self._checkpoint.tensor(name), is_vocabulary=True)
         is_tied = (
             self._checkpoint.config.get("tie_word_embeddings") or "lm_head.weight" not in self._checkpoint
         )
-        self.head = self.embedding if is_tied else self._matrix(self._checkpoint.tensor("lm_head.weight"), 8)
+        self.head = self.embedding
+        if not is_tied:
+            self.head = self._matrix(self._checkpoint.tensor("lm_head.weight"), is_vocabulary=True)
 
     def _project(self, x, weight, bias=None, activation=None):
         return self._linear(x, weight, bias, activation, target=CPU, **self._options)
