@@ -44,6 +44,9 @@ _LOG2_ERFC = _horner(
     *(0.013517688, -0.00173757237, -0.000233509738, 0.000104415609),
 )
 
+# Adding this rounds to a whole number n, and leaves n plus two biases of an exponent in the last bits.
+_ROUNDER = "(0x1.8p23f + 254)"
+
 _SPLIT_FOR_LOG = (
     "/* a is 2^e * (1 + f), with 1 + f between sqrt(1/2) and sqrt(2). */",
     "const $S subnormal = a < 0x1p-126f;",
@@ -59,14 +62,14 @@ _SPLIT_FOR_LOG = (
 _FUNCTIONS = {
     "exp2": (
         _clamp(-152, 129),
-        "const $T n = (a + 0x1.8p23f) - 0x1.8p23f, f = a - n;",
-        f"return @scale({_EXP2}, n);",
+        f"const $T rounded = a + {_ROUNDER}, n = rounded - {_ROUNDER}, f = a - n;",
+        f"return @scale({_EXP2}, n, rounded);",
     ),
     "exp": (
         _clamp(-106, 89),
-        "const $T n = (a * 1.44269504f + 0x1.8p23f) - 0x1.8p23f;",
+        f"const $T rounded = a * 1.44269504f + {_ROUNDER}, n = rounded - {_ROUNDER};",
         "const $T f = (a - n * 0.693359375f) + n * 2.12194440e-4f;  /* log(2) in two parts */",
-        f"return @scale({_EXP}, n);",
+        f"return @scale({_EXP}, n, rounded);",
     ),
     "log": (
         *_SPLIT_FOR_LOG,
@@ -96,14 +99,13 @@ FUNCTIONS = frozenset(_FUNCTIONS)
 _SCALE = """
     /* a * 2^n, in two steps so that subnormal results round once. A result that must be 0 is not left
        to underflow, which is slow on many processors. */
-    static inline $T @self($T a, $T n) {
-        const $S whole = __builtin_convertvector(n, $S), half = whole >> 1;
-        const $T first = ($T)(((half + 127) << 23) & (whole > -152));
-        return a * first * ($T)((whole - half + 127) << 23);
+    static inline $T @self($T a, $T n, $T rounded) {
+        const $U first = ($U)rounded >> 1 << 23, second = (($U)rounded << 23) - first;
+        return a * ($T)(first & ($U)(n > -152.0f)) * ($T)second;
     }"""
 _SCALE_AVX512 = """
     /* a * 2^n */
-    static inline $T @self($T a, $T n) {
+    static inline $T @self($T a, $T n, $T rounded) {
         $T r; __asm__("vscalefps %2, %1, %0" : "=v"(r) : "v"(a), "v"(n)); return r;
     }"""
 
