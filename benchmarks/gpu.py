@@ -35,23 +35,23 @@ class Case(NamedTuple):
     reference: object  # of NumPy arrays
 
 
-def matmul(m, n, k, tile):
+def matmul(m, n, k, tile, **launch):
     return Case(
         f"matmul {m}x{n}x{k}, tile {'x'.join(map(str, tile))}",
         [(m, k), (k, n), (m, n)],
-        partial(matmul_example.matmul, m, n, k, *tile, dtype="float16"),
-        triton_peers.matmul(m, n, k, *tile),
+        partial(matmul_example.matmul, m, n, k, *tile, dtype="float16", **launch),
+        triton_peers.matmul(m, n, k, *tile, **launch),
         lambda a, b: a.astype(np.float64) @ b.astype(np.float64),
     )
 
 
-def attention(heads, length, dim, causal, tile):
+def attention(heads, length, dim, causal, tile, **launch):
     sizes = (1, heads, length, dim)
     return Case(
         f"{'causal ' * causal}attention {heads}x{length}x{dim}, tile {'x'.join(map(str, tile))}",
         [sizes] * 4,
-        partial(attention_example.attention, *sizes, causal, *tile, dtype="float16"),
-        triton_peers.attention(*sizes, causal, *tile),
+        partial(attention_example.attention, *sizes, causal, *tile, dtype="float16", **launch),
+        triton_peers.attention(*sizes, causal, *tile, **launch),
         partial(attention_example.reference, causal=causal),
     )
 
@@ -105,19 +105,33 @@ def report_counts():
             )
 
 
-def report_times(torch):
+def timed_cases(torch):
+    """Each with the name of a library, and its function."""
     sdpa = torch.nn.functional.scaled_dot_product_attention
-    cases = [
-        *((matmul(4096, 4096, 4096, (128, 128, depth)), "cuBLAS", torch.matmul) for depth in (32, 64)),
+    has_room = torch.cuda.get_device_capability() == (9, 0)  # for the stages of large tiles
+    cases = [matmul(4096, 4096, 4096, (128, 128, depth)) for depth in (32, 64)]
+    tiles = [(64, (64, 64), 128), (128, (64, 64), 128)]
+    if has_room:
+        cases.append(matmul(4096, 4096, 4096, (128, 256, 64), threads=256, stages=4))
+        tiles.append((128, (128, 128), 256))
+    return [
+        *((case, "cuBLAS", torch.matmul) for case in cases),
         *(
-            (attention(32, 4096, dim, causal, tile), "PyTorch", partial(sdpa, is_causal=causal))
-            for dim, tile in ((64, (64, 64)), (64, (128, 64)), (128, (64, 64)))
+            (
+                attention(32, 4096, dim, causal, tile, threads=threads),
+                "PyTorch",
+                partial(sdpa, is_causal=causal),
+            )
+            for dim, tile, threads in tiles
             for causal in (False, True)
         ),
     ]
+
+
+def report_times(torch):
     print(f"{torch.cuda.get_device_name()}: the peer's time over ours")
     torch.manual_seed(0)
-    for case, library_name, library in cases:
+    for case, library_name, library in timed_cases(torch):
         *inputs, result = (torch.randn(shape, dtype=torch.float16, device="cuda") for shape in case.shapes)
         with tilery.Target("cuda"):
             kernel = case.build()
@@ -130,7 +144,7 @@ def report_times(torch):
         for name, function in contenders.items():
             assert_close(f"{name}'s {case.name}", function().float(), expected)
         # One timer serves all three, and they take turns, since the clock of a busy GPU drifts.
-        timer = partial(do_bench, return_mode="median")
+        timer = partial(do_bench, warmup=10, rep=50, return_mode="median")
         rounds = [{name: timer(function) for name, function in contenders.items()} for _ in range(3)]
         best = {name: min(times[name] for times in rounds) for name in contenders}
         ours = best.pop("Tilery")
