@@ -169,7 +169,7 @@ def test_four_bits_keep_an_even_grid_and_beat_plain_rounding(rng):
 )
 def test_quantized_linear_multiplies_by_the_rounded_weights(target, rng, bits, dtype, rounds_x):
     packed, bias = ops.quantize(random(rng, 37, 72), bits, 32), random(rng, 37)
-    for rows in (2, 14):
+    for rows in (2, 34):
         x = random(rng, rows, 72, dtype=dtype)
         x[1, 5] = np.nan
         seen = x.astype(np.float32)

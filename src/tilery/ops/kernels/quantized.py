@@ -10,6 +10,8 @@ from tilery.schedules.gemm_sizes import gemm_sizes
 
 # Up to here, unpacking the weights again for each row costs less than filling tiles with them.
 _MOST_SINGLE_ROWS = 12
+# Up to here, three products of bytes for each weight cost less than that.
+_MOST_INTEGER_ROWS = 32
 _CPU_BLOCK_WEIGHTS = 1 << 16
 _CPU_BLOCK_GROUPS = 256
 
@@ -120,7 +122,7 @@ def quantized_linear(machine, dtype, bias_dtype, n, k, bits, group, rounds_x, ac
     @T.macro
     def compute(x, words, scales, bias, y):
         if integer_products.has_dot_products(machine, bits):
-            if rounds_x or m <= _MOST_SINGLE_ROWS:
+            if rounds_x or m <= _MOST_INTEGER_ROWS:
                 digits = 1 if rounds_x else integer_products.EXACT_DIGITS
                 integer_products.by_integers(
                     machine,
