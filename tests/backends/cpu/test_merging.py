@@ -6,6 +6,7 @@ import pytest
 import tilery
 import tilery.language as T
 from tilery.abi import CompileOptions
+from tilery.backends.cpu.gemm import merging
 from tilery.compiler.driver import lower
 from tilery.ops.kernels.products import linear
 from tilery.schedules import cpu_gemm_sizes
@@ -16,7 +17,8 @@ from tilery.targets import CpuModel
 def small_machine(monkeypatch):
     """With many cores, so small a product would keep its blocks, and with a large cache have one step."""
     monkeypatch.setattr(CpuModel, "cache_bytes", 64 << 10)
-    monkeypatch.setattr(cpu_gemm_sizes, "usable_cores", lambda: 2)
+    for module in (cpu_gemm_sizes, merging):
+        monkeypatch.setattr(module, "usable_cores", lambda: 2)
 
 
 def product(m, n, k, variant="plain", tile=(16, 8, 8), dtype="float32", sums="float32"):

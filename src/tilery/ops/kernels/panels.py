@@ -3,7 +3,7 @@
 import tilery.language as T
 from tilery.ops.kernels.activations import ACTIVATIONS
 from tilery.ops.kernels.products import layer
-from tilery.schedules.cpu_gemm_sizes import STRIP_ROWS, merged_tile, strip_tiles
+from tilery.schedules.cpu_gemm_sizes import STRIP_ROWS, panel_tile, strip_tiles
 
 # Memory is fastest as a few long streams.
 _PANELS_AT_ONCE = 4
@@ -20,7 +20,7 @@ def linear(machine, dtype, weight_dtype, bias_dtype, n, k, weight_shape, activat
     m = T.dynamic("rows")
     panels, _, width = weight_shape
     steps, depth = depth_steps(k, machine.cpu)
-    height, columns = merged_tile(None, panels * width, 1, STRIP_ROWS, width)
+    height, columns = panel_tile(panels * width, width)
     strips, group = height // STRIP_ROWS, columns // width
     widens = weight_dtype != T.float32
 

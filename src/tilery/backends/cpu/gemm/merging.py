@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
+from functools import reduce
 from typing import Any
 
 from tilery.arith import Analyzer
@@ -30,8 +31,9 @@ from tilery.ir.effects import accesses
 from tilery.ir.traversal import rewrite, substitute, walk
 from tilery.passes.scoped import ScopedRewriter, analyzer_for
 from tilery.passes.simplify import simplify
-from tilery.schedules.cpu_gemm_sizes import deepest_step, merged_tile
+from tilery.schedules.cpu_gemm_sizes import deepest_step, fewest_cuts, merged_tile
 from tilery.schedules.tiling import ceildiv, index, scaled
+from tilery.settings import usable_cores
 from tilery.targets.cpu import CpuModel
 
 _ZERO = build.index(0)
@@ -72,13 +74,17 @@ class _Merger(ScopedRewriter):
 
 
 class _Group:
-    """Up to `most` neighbours along one axis of the grid, which have `size` elements each."""
+    """`length` neighbours along one axis of the grid, which have `size` elements each: at `most` so many."""
 
-    def __init__(self, block: Var, blocks: Expr, size: int, most: int) -> None:
+    def __init__(self, block: Var, blocks: Expr, size: int, most: int, length: Expr | None = None) -> None:
         self.block, self.size, self.most = block, size, most
-        self.groups, self.number = ceildiv(blocks, most), build.var(f"{block.name}_group")
-        self.first = _ZERO if self.groups == index(1) else scaled(self.number, most)
-        self.count = build.call("min", build.call("sub", blocks, self.first), most)
+        length = length or index(most)
+        self.groups, self.number = (
+            Analyzer().simplify(ceildiv(blocks, length)),
+            build.var(f"{block.name}_group"),
+        )
+        self.first = _ZERO if self.groups == index(1) else scaled(self.number, length)
+        self.count = build.call("min", build.call("sub", blocks, self.first), length)
 
 
 def _merged(launch: Launch, product: ProductLoop, cpu: CpuModel) -> Launch:
@@ -103,17 +109,22 @@ def _groups(launch: Launch, product: ProductLoop) -> tuple[_Group, _Group]:
     )
     batch = math.prod(max(build.as_int(extent) or 1, 1) for extent in grid.values())
     tile = merged_tile(m, n, batch, height, width)
-    rows, columns = (
-        _Group(var, count, size, -(-total // size))
-        for var, count, size, total in zip(blocks, counts, (height, width), tile, strict=True)
-    )
-    return rows, columns
+    columns = _Group(blocks[1], counts[1], width, -(-tile[1] // width))
+    most, length = -(-tile[0] // height), None
+    if m is None and most > 1:  # A call with few rows takes fewer together, rather than leave cores idle.
+        across, cores = reduce(scaled, grid.values(), columns.groups), usable_cores()
+        if (count := build.as_int(across)) is None:
+            length = ceildiv(scaled(counts[0], across), cores)
+        elif (cuts := fewest_cuts(max(count, 1), cores)) > 1:
+            length = ceildiv(counts[0], cuts)
+    length = length and build.call("max", build.call("min", length, most), 1)
+    return _Group(blocks[0], counts[0], height, most, length), columns
 
 
 def _steps_together(product: ProductLoop, cpu: CpuModel) -> int:
     depth, width = (build.static_ints(region.extents)[1] for region in (product.gemm.a, product.gemm.c))
-    most = max(deepest_step(width, product.gemm.c.buffer.dtype, cpu) // depth, 1)
     steps = build.as_int(product.steps)
+    most = max(deepest_step(steps and steps * depth, width, product.gemm.c.buffer.dtype, cpu) // depth, 1)
     if not product.is_contiguous:
         return 1
     if steps is None or steps < 1:
