@@ -74,15 +74,13 @@ class _Merger(ScopedRewriter):
 
 
 class _Group:
-    """`length` neighbours along one axis of the grid, which have `size` elements each: at `most` so many."""
+    """Neighbours along a grid axis, of `size` elements each: `most` of them, or a run-time `length`."""
 
     def __init__(self, block: Var, blocks: Expr, size: int, most: int, length: Expr | None = None) -> None:
         self.block, self.size, self.most = block, size, most
         length = length or index(most)
-        self.groups, self.number = (
-            Analyzer().simplify(ceildiv(blocks, length)),
-            build.var(f"{block.name}_group"),
-        )
+        self.groups = Analyzer().simplify(ceildiv(blocks, length))
+        self.number = build.var(f"{block.name}_group")
         self.first = _ZERO if self.groups == index(1) else scaled(self.number, length)
         self.count = build.call("min", build.call("sub", blocks, self.first), length)
 
