@@ -80,7 +80,7 @@ def regrouped(loop: Loop, fragments: Fragments) -> Body | None:
             *map(Allocate, arrays),
             *map(DeclBuffer, words),
             *emit_loop(replace(loop, body=body, layout=spread), fragments),
-            *_trade(*words, site.thread),
+            *_trade(site.thread, *words),
             *emit_loop(storing, fragments),
         ),
     )
@@ -117,7 +117,7 @@ def _layouts(layout: ThreadLayout, per_word: int) -> tuple[ThreadLayout, ThreadL
     )
 
 
-def _trade(source: Buffer, target: Buffer, thread: Expr) -> Body:
+def _trade(thread: Expr, source: Buffer, target: Buffer) -> Body:
     """Transpose each four words with those of three other lanes, by one bit of the lane at a time."""
 
     def transpose(vector: Expr) -> Body:
