@@ -123,6 +123,7 @@ def prefill(bench):
     text, config = models.sample(PREFILL), models.peer.config
     per_token = models.peer.num_parameters(exclude_embeddings=True)
     per_token += config.num_hidden_layers * config.hidden_size * len(text)  # causal attention
+    per_token *= 1 - 1 / config.num_hidden_layers  # The last layer finishes one token alone.
     bench.race(
         f"{models.name}, prefill of {len(text)} tokens",
         {"float32": functools.partial(models.logits, "float32", text)},
