@@ -131,6 +131,14 @@ def test_code_whose_text_is_gone_is_never_silently_replaced(tmp_path):
         second.program()
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_macro_may_be_defined_in_a_traced_body(tmp_path):
+    text = FACTORY.replace("A[0] = {}", "@T.macro\n        def put(): A[0] = T.max(1, 2)\n        put()")
+    (path := tmp_path / "fresh.py").write_text(text)
+    exec(text, namespace := {})
+    assert stored(load(path).program()) == stored(namespace["program"]()) == 2
+
+
 def test_exec_finds_the_very_text_that_it_ran():
     def define(value):
         decoy, text, namespace = FACTORY.format(0), FACTORY.format(value), {}

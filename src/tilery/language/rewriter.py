@@ -32,6 +32,7 @@ from tilery.language.source import (
     annotation_tree,
     definition_of,
     nested_code,
+    note_rewritten,
     own_nodes,
 )
 
@@ -87,6 +88,7 @@ def _compile(
     codes = [code]
     while (code := codes.pop()).co_name != ACTIVATION:
         codes += nested_code(code)
+    note_rewritten(code, definition)
     return code.replace(co_name=name, co_qualname=name)
 
 

@@ -14,6 +14,7 @@ import threading
 import time
 import traceback
 import warnings
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
@@ -31,6 +32,8 @@ POSTPONED = __future__.annotations.compiler_flag
 _STARTED = time.time()
 # The texts that each edited file has had, so that old code still finds its own source.
 _earlier_texts: dict[str, list[str]] = {}
+# By the id of their code.
+_within_rewritten: dict[int, Definition] = {}
 # Where a namespace keeps the texts that were executed in it.
 _EXECUTED = "__tilery_sources__"
 # Neither `catch_warnings` nor, in Python 3.11, `ast.parse` may run on two threads at once.
@@ -81,10 +84,23 @@ def definition_of(function: FunctionType) -> Definition:
 
 def find_definition(function: FunctionType) -> Definition | None:
     code = function.__code__
+    if id(code) in _within_rewritten:
+        return _within_rewritten[id(code)]
     linecache.lazycache(code.co_filename, function.__globals__)
     # pytest rewrites the bytecode of a test file, which then matches no text.
     found = _find(id(code), code, "@pytest_ar" not in function.__globals__)
     return found or _find_executed(code, function.__globals__)
+
+
+def note_rewritten(code: CodeType, definition: Definition) -> None:
+    """The functions inside rewritten `code` were compiled with it, so their bytecode may match no text."""
+    codes = nested_code(code)
+    inner = _definitions_in(*definition) if codes else {}
+    for each in codes:
+        codes += nested_code(each)
+        if found := inner.get((each.co_name, each.co_firstlineno)):
+            _within_rewritten[id(each)] = found
+            weakref.finalize(each, _within_rewritten.pop, id(each), None)
 
 
 def _find_executed(code: CodeType, namespace: dict[str, Any]) -> Definition | None:
@@ -149,10 +165,13 @@ def _quietly() -> Iterator[None]:
 
 @lru_cache(maxsize=16)
 def _definitions(text: str) -> dict[tuple[str, int], Definition]:
-    pending: list[tuple[ast.AST, str | None]] = []
     with _quietly():
-        pending.append((ast.parse(text), None))
-    found = {}
+        return _definitions_in(ast.parse(text), None)
+    return {}
+
+
+def _definitions_in(tree: ast.AST, class_name: str | None) -> dict[tuple[str, int], Definition]:
+    pending, found = [(tree, class_name)], {}
     while pending:
         node, class_name = pending.pop()
         if isinstance(node, ast.FunctionDef):
