@@ -13,11 +13,11 @@ from tilery.arith import Analyzer, Linear
 from tilery.backends.cpu import vectors
 from tilery.dtypes import int32, int64
 from tilery.ir import Buffer, BufferLoad, Call, Cast, Const, Expr, Node, Select, Var, build
+from tilery.ir.intrinsics import COMPARISONS
 from tilery.ir.traversal import Tree, children, free_vars, rewrite, walk
 from tilery.passes.guard_accesses import unproved_bounds
 from tilery.passes.strides import exact_strides
 
-_COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 # Loads this many elements apart are cheaper by shuffles than one at a time.
 SMALL_STRIDES = (2, 4, 8)
 # A loop that repeats more than this for each lane gains little, and is slow to compile.
@@ -77,7 +77,7 @@ class VectorExpressions:
                 return build.cast(self._narrow(known.linear(value), mask, known), dtype)
             case Cast(value):
                 return Cast(self.vector(value, mask, known), dtype)
-            case Call(op, (a, b)) if op in _COMPARISONS and a.dtype == int64:
+            case Call(op, (a, b)) if op in COMPARISONS and a.dtype == int64:
                 if (narrow := self._compare(op, a, b, mask, known)) is not None:
                     return narrow
         assert isinstance(node, Call)
