@@ -1,6 +1,7 @@
 """What docs/limits.md promises: quick refusals, linear compile time, and an answer to Ctrl-C."""
 
 import cProfile
+import functools
 import os
 import select
 import signal
@@ -73,6 +74,20 @@ def test_a_sum_of_hundreds_of_integers_compiles():
     a = np.arange(512, dtype=np.int32)
     tilery.compile(kernel("A[0] = sum(A[k] for k in list(range(1, 400)))"), target="cpu")(a)
     assert a[0] == sum(range(400))
+
+
+def test_a_long_chain_of_halves_compiles(target):
+    def largest(A, i):
+        return functools.reduce(T.max, [A[i, j] for j in range(70)])
+
+    @T.prim_func
+    def main(A: T.Tensor((8, 70), "float16"), B: T.Tensor((8,), "float16")):
+        with T.Kernel(1):
+            for i in T.Parallel(8):
+                B[i] = largest(A, i)
+
+    a = np.random.default_rng(0).standard_normal((8, 70)).astype(np.float16)
+    np.testing.assert_array_equal(tilery.compile(main, [1])(a), a.max(1))
 
 
 def scrambled(x, rounds):

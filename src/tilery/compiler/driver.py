@@ -37,7 +37,7 @@ from tilery.passes.localize_fragments import localize_fragments
 from tilery.passes.merge_aliases import merge_aliases
 from tilery.passes.nibbles import pack_nibbles
 from tilery.passes.remarks import collect_remarks
-from tilery.passes.runner import VERIFY_PASSES, Pass, bound, run_passes
+from tilery.passes.runner import VERIFY_PASSES, Pass, bound, refusing_deep_nests, run_passes
 from tilery.passes.split_vectors import split_vectors
 from tilery.passes.widen_indices import widen_indices
 
@@ -80,7 +80,8 @@ def compile_artifact(func: PrimFunc, options: CompileOptions) -> Artifact:
     backend = backend_for(options)
     with collect_remarks() as remarks:
         plan, definitions = lower(func, options)
-        sources = backend.emit(plan, definitions)
+        with refusing_deep_nests(func, "its source to be printed"):
+            sources = backend.emit(plan, definitions)
         binary = backend.build(sources, definitions)
     cpu = options.target.cpu if options.target.kind == "cpu" else None
     return Artifact(

@@ -8,12 +8,13 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from tilery.ir import BufferLoad, Expr, Node, Scope
+from tilery.ir import BufferLoad, Call, Expr, Node, Scope
 from tilery.ir.traversal import children
 from tilery.language.diagnostics import mistake
 
 # Passes recurse over expressions, with several of Python's 1000 frames for each level.
 _MAX_DEPTH = 64
+_NARROW_FLOAT_LEVELS = 3  # Lowering widens each operand, and rounds each result.
 _MAX_REPEATING_OPERATIONS = 256
 MAX_OPERATIONS = 100_000
 MAX_NESTED_LOADS = 10  # A guard repeats the index, so each triples the code.
@@ -59,8 +60,13 @@ class Growth:
                 depth, loads = max(depth, its_depth), max(loads, its_loads)
                 operations += its_operations
             loads += isinstance(node, BufferLoad) and node.buffer.scope is Scope.GLOBAL
-            self._measures[id(node)] = _Measure(node, depth + 1, operations + (depth > 0), loads)
+            levels = _NARROW_FLOAT_LEVELS if _computes_narrow_float(node) else 1
+            self._measures[id(node)] = _Measure(node, depth + levels, operations + (depth > 0), loads)
         return self._measures[id(node)]
+
+
+def _computes_narrow_float(node: Node) -> bool:
+    return isinstance(node, Call) and node.dtype.is_float and node.dtype.bits < 32
 
 
 def _distinct_operations(value: Expr) -> int:

@@ -33,16 +33,22 @@ def watching_passes(watch: Callable[[str, PrimFunc], None]) -> Iterator[None]:
         _watcher.reset(token)
 
 
+@contextmanager
+def refusing_deep_nests(func: PrimFunc, stage: str) -> Iterator[None]:
+    try:
+        yield
+    except RecursionError:
+        raise CompileError(
+            f"{func.name} nests its statements and expressions too deeply for {stage}",
+            hint="give parts of long expressions names, nest less, or raise sys.setrecursionlimit",
+            span=func.span,
+        ) from None
+
+
 def run_passes(func: PrimFunc, passes: Iterable[Pass], *, verify_each: bool | None = None) -> PrimFunc:
     for step in passes:
-        try:
+        with refusing_deep_nests(func, f"the pass {name_of(step)}"):
             func = step(func)
-        except RecursionError:
-            raise CompileError(
-                f"{func.name} nests its statements and expressions too deeply for the pass {name_of(step)}",
-                hint="give parts of long expressions names, nest less, or raise sys.setrecursionlimit",
-                span=func.span,
-            ) from None
         if watch := _watcher.get():
             watch(name_of(step), func)
         if verify_by_default if verify_each is None else verify_each:
