@@ -62,7 +62,7 @@ def shared_passes(options: CompileOptions) -> list[Pass]:
     return steps
 
 
-def _target_passes(options: CompileOptions) -> list[Pass]:
+def target_passes(options: CompileOptions) -> list[Pass]:
     """Those of one kind of target that run before the plan is made, and so may change it."""
     kind = options.target.kind
     if "cuda" in kind:
@@ -98,7 +98,7 @@ def lower(func: PrimFunc, options: CompileOptions) -> tuple[Plan, tuple[KernelDe
         from tilery.schedules.applying import apply_default_schedule
 
         whole = run(whole, [functools.partial(apply_default_schedule, target=options.target)])
-    plan, launches = split_host(run(whole, _target_passes(options)), options.out_idx)
+    plan, launches = split_host(run(whole, target_passes(options)), options.out_idx)
     return plan, tuple(
         _define(run(launch, backend.pipeline(launch)), settings)
         for launch, settings in zip(launches, _settings_of(launches, options.settings), strict=True)

@@ -11,7 +11,7 @@ from typing import Any
 from tilery.abi import Artifact, CompileOptions, KernelDefinition, KernelSettings
 from tilery.abi.artifact import LazyDefinitions
 from tilery.abi.signature import Operand, Signature
-from tilery.compiler.driver import lower, shared_passes
+from tilery.compiler.driver import lower, shared_passes, target_passes
 from tilery.compiler.split import split_host
 from tilery.drivers.processor import host_arch, host_features
 from tilery.errors import MALFORMED, ArgumentError, FormatError, TargetError, TileryError
@@ -105,7 +105,9 @@ def _artifact(fields: Manifest, files: dict[str, bytes], cpu: CpuModel | None) -
     if options.target.is_gpu:
         plan = plans.from_text(files[plans.NAME].decode())
     else:  # The library runs its own plan, so this one only checks arguments.
-        plan = split_host(run_passes(func, shared_passes(options)), options.out_idx)[0]
+        plan = split_host(run_passes(func, shared_passes(options) + target_passes(options)), options.out_idx)[
+            0
+        ]
     return Artifact(
         func=func,
         options=options,
