@@ -158,6 +158,11 @@ class DType(str):
         return getattr(torch, self.stored_as)
 
 
+def is_narrow_float(dtype: DType) -> bool:
+    """Such a value is held as its bits, and only ever moved or converted to and from float32."""
+    return dtype.is_float and dtype.bits < 32
+
+
 def _name_of(spec: object) -> str:
     if isinstance(spec, str):
         # To ml_dtypes the short name is another type, which has infinities.

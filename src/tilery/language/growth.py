@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from tilery.dtypes import is_narrow_float
 from tilery.ir import BufferLoad, Call, Expr, Node, Scope
 from tilery.ir.traversal import children
 from tilery.language.diagnostics import mistake
@@ -60,13 +61,9 @@ class Growth:
                 depth, loads = max(depth, its_depth), max(loads, its_loads)
                 operations += its_operations
             loads += isinstance(node, BufferLoad) and node.buffer.scope is Scope.GLOBAL
-            levels = _NARROW_FLOAT_LEVELS if _computes_narrow_float(node) else 1
+            levels = _NARROW_FLOAT_LEVELS if isinstance(node, Call) and is_narrow_float(node.dtype) else 1
             self._measures[id(node)] = _Measure(node, depth + levels, operations + (depth > 0), loads)
         return self._measures[id(node)]
-
-
-def _computes_narrow_float(node: Node) -> bool:
-    return isinstance(node, Call) and node.dtype.is_float and node.dtype.bits < 32
 
 
 def _distinct_operations(value: Expr) -> int:

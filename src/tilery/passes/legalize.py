@@ -6,7 +6,7 @@ from collections.abc import Container
 from typing import Any, TypeVar
 
 from tilery import dtypes
-from tilery.dtypes import DType
+from tilery.dtypes import DType, is_narrow_float
 from tilery.ir import Atomic, Bind, BufferLoad, BufferStore, Call, Cast, Expr, Node, Scope, build
 from tilery.ir.atomics import updated
 from tilery.ir.intrinsics import INTRINSICS, Result
@@ -14,11 +14,6 @@ from tilery.ir.traversal import Tree, rewrite, walk
 
 _Tree = TypeVar("_Tree", bound=Tree)
 _ORDERINGS = ("lt", "le", "gt", "ge")
-
-
-def is_narrow_float(dtype: DType) -> bool:
-    """Such a value is held as its bits, and only ever moved or converted to and from float32."""
-    return dtype.is_float and dtype.bits < 32
 
 
 def legalize_arithmetic(tree: _Tree) -> _Tree:

@@ -17,9 +17,10 @@ from tilery.ir import (
     build,
 )
 from tilery.ir.build import call
+from tilery.ir.intrinsics import COMPARISONS
 from tilery.ir.traversal import rewrite
 
-_EXACT_ON_HALVES = ("eq", "ne", "lt", "le", "gt", "ge", "shr", "bit_or", "bit_xor", "popcount")
+_EXACT_ON_HALVES = COMPARISONS | {"shr", "bit_or", "bit_xor", "popcount"}
 
 
 def narrow_ballots(func: PrimFunc) -> PrimFunc:

@@ -9,6 +9,7 @@ from tilery.targets import Target
 from tilery.targets.cpu import CpuModel, host_cpu
 from tilery.targets.limits import known_limit
 
+WIDEST_LOAD_BYTES = 16  # of a GPU's thread
 # Every GPU API promises this many, so no rule needs to warn about an unknown limit.
 _USUAL_THREADS = 128
 _USUAL_WARP_SIZE = 32

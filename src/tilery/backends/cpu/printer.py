@@ -8,11 +8,10 @@ from tilery import dtypes
 from tilery.abi.dlpack import type_code
 from tilery.backends.cfamily.printer import BIT_AND, BIT_OR, PREFIX, Code, CPrinter, bits_of, infix
 from tilery.backends.cpu.helpers import CpuHelpers
-from tilery.dtypes import DType
+from tilery.dtypes import DType, is_narrow_float
 from tilery.errors import Span
 from tilery.ir import Call, Cast, Const, Expr, Select, build
 from tilery.ir.intrinsics import INTRINSICS, Result
-from tilery.passes.legalize import is_narrow_float
 from tilery.targets.cpu import CpuModel
 
 

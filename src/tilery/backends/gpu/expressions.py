@@ -11,12 +11,11 @@ from tilery.backends.cfamily.text import Names
 from tilery.backends.gpu.dialect import Dialect
 from tilery.backends.gpu.helpers import GpuHelpers
 from tilery.backends.gpu.model import GpuModel
-from tilery.dtypes import DType
+from tilery.dtypes import DType, is_narrow_float
 from tilery.errors import CompileError
 from tilery.ir import AddressOf, Buffer, Call, Cast, Const, Expr, PointerType, Scope, Var, build
 from tilery.ir.externs import extern_name
 from tilery.ir.ptx import INSTRUCTIONS
-from tilery.passes.legalize import is_narrow_float
 
 
 def names_in(dialect: Dialect) -> Names:

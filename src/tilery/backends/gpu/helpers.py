@@ -7,9 +7,8 @@ from tilery.backends.cfamily.helpers import Helpers
 from tilery.backends.cfamily.scalar_helpers import combined, function, portable_template
 from tilery.backends.gpu.dialect import Dialect
 from tilery.backends.small_floats import Syntax
-from tilery.dtypes import DType
+from tilery.dtypes import DType, is_narrow_float
 from tilery.ir import Scope
-from tilery.passes.legalize import is_narrow_float
 
 _C = Syntax("const $<uint32> {} = {};", "{} ? {} : {}", "@as_uint32<float32>({})", "@as_float32<uint32>({})")
 

@@ -9,7 +9,7 @@ from functools import cache
 import numpy as np
 
 from tilery.backends.interpreter.values import Ramp, Taint, Value, Vector, merge_taints, value_of
-from tilery.dtypes import DType
+from tilery.dtypes import DType, is_narrow_float
 from tilery.ir import evaluate
 from tilery.ir.evaluate import Array
 from tilery.ir.intrinsics import identity
@@ -46,10 +46,6 @@ _FOLDS: dict[str, np.ufunc] = {
     "bit_or": np.bitwise_or,
     "bit_xor": np.bitwise_xor,
 }
-
-
-def is_narrow_float(dtype: DType) -> bool:
-    return dtype.is_float and dtype.bits < 32
 
 
 @cache

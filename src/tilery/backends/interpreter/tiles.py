@@ -30,7 +30,7 @@ from tilery.backends.interpreter.values import (
     merge_taints,
     position,
 )
-from tilery.dtypes import DType
+from tilery.dtypes import DType, is_narrow_float
 from tilery.ir.evaluate import Array
 from tilery.ir.nodes import Buffer, Copy, Expr, Fill, Gemm, Reduce, Region, Scan
 
@@ -122,7 +122,7 @@ def _scalar(block: Block, node: Expr, lanes: Lanes) -> Value:
 
 
 def _accumulator_dtype(dtype: DType) -> DType:
-    return dtypes.float32 if operators.is_narrow_float(dtype) else dtype
+    return dtypes.float32 if is_narrow_float(dtype) else dtype
 
 
 def copy(block: Block, node: Copy, lanes: Lanes) -> None:

@@ -8,11 +8,10 @@ from typing import Any
 
 from tilery import dtypes
 from tilery.backends.cfamily.printer import bits_of
-from tilery.dtypes import DType, float32, int32, uint32
+from tilery.dtypes import DType, float32, int32, is_narrow_float, uint32
 from tilery.ir import Call, Cast, Const, Expr, Node, PrimFunc, Select, build
 from tilery.ir.intrinsics import COMPARISONS, INTRINSICS, Result
 from tilery.ir.traversal import map_children, rewrite
-from tilery.passes.legalize import is_narrow_float
 
 _ON_BOOLS = {"min": "bit_and", "min_nan": "bit_and", "max": "bit_or", "max_nan": "bit_or", "bit_xor": "ne"}
 _SMALLEST_NORMAL = 2.0**-126

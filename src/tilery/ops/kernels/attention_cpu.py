@@ -1,8 +1,7 @@
 """Attention on a CPU. `visible_keys(query)` is how many keys it sees, and grows with `query`."""
 
-import functools
-
 import tilery.language as T
+from tilery.ops.kernels.activations import polynomial
 
 _BLOCK_QUERIES = 128
 _BLOCK_KEYS = 64
@@ -21,7 +20,7 @@ def _weight(exponent):
     clamped = T.if_then_else(exponent < -127, -127.0, exponent)  # which keeps NaN
     rounded = clamped + _ROUNDER
     fraction = clamped - (rounded - _ROUNDER)
-    power = functools.reduce(lambda total, each: total * fraction + each, _POWERS)
+    power = polynomial(_POWERS, fraction)
     return power * T.reinterpret(T.reinterpret(rounded, T.int32) << 23, T.float32)
 
 

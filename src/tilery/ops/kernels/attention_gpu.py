@@ -1,19 +1,17 @@
 """Attention on a GPU: by tiles for many queries, and with a block for each of a few."""
 
 import tilery.language as T
+from tilery.schedules.tiling import round_up
 
 _SUMS_PER_THREAD = 32
 _MOST_STREAMS = 64
+# A finite start for a maximum, so that scores which are all -inf so far give no NaN.
+_LOWEST = T.min_value(T.float32)
 
 
 def _padded(size):
     """To whole matrix instructions: what lies past the end of an axis reads as 0."""
-    return -(-int(size) // 16) * 16
-
-
-def _lowest():
-    """A finite start for a maximum, so that scores which are all -inf so far give no NaN."""
-    return T.min_value(T.float32)
+    return round_up(int(size), 16)
 
 
 def attention_tile(machine, dtype, dim, value_dim):
@@ -33,7 +31,7 @@ def by_tiles(machine, tile, q, k, v, scale, y, visible_keys):
     """`visible_keys(query)` is how many keys it sees, and grows with `query`."""
     (batch, heads, queries, dim), kv_heads, dtype = q.shape, k.shape[1], q.dtype
     (block_m, block_n, stages), depth, width = tile, _padded(dim), _padded(v.shape[3])
-    lowest, hidden = _lowest(), -T.infinity(T.float32)
+    hidden = -T.infinity(T.float32)
 
     with T.Kernel(T.ceildiv(queries, block_m), heads, batch, threads=machine.threads) as (bx, head, b):
         q_tile = T.alloc_shared((block_m, depth), dtype)
@@ -55,7 +53,7 @@ def by_tiles(machine, tile, q, k, v, scale, y, visible_keys):
         T.copy(q[b, head, first, 0], q_tile)
         T.clear(sums)
         T.clear(total)
-        T.fill(largest, lowest)
+        T.fill(largest, _LOWEST)
         for step in T.Pipelined(T.ceildiv(visible_keys(first + block_m - 1), block_n), num_stages=stages):
             T.copy(k[b, kv_head, step * block_n, 0], k_tile)
             T.gemm(
@@ -113,7 +111,7 @@ def by_streams(machine, q, k, v, scale, y, visible_keys):
         T.copy(q[b, head, query, :], q_row)
         T.clear(sums)
         T.clear(totals)
-        T.fill(largest, _lowest())
+        T.fill(largest, _LOWEST)
         for step in range(T.ceildiv(visible_keys(query), streams)):
             first = step * streams
             for j, d in T.Parallel(streams, dim):

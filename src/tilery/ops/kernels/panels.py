@@ -1,7 +1,7 @@
 """A linear layer on a CPU, whose weights are panels that the micro-kernels read in place."""
 
 import tilery.language as T
-from tilery.ops.kernels.activations import ACTIVATIONS
+from tilery.ops.kernels.activations import finisher
 from tilery.ops.kernels.products import layer
 from tilery.schedules.cpu_gemm_sizes import STRIP_ROWS, panel_tile, strip_tiles
 
@@ -23,9 +23,7 @@ def linear(machine, dtype, weight_dtype, bias_dtype, n, k, weight_shape, activat
     height, columns = panel_tile(panels * width, width)
     strips, group = height // STRIP_ROWS, columns // width
     widens = weight_dtype != T.float32
-
-    def finished(total, bias, column):
-        return ACTIVATIONS[activation](total + T.float32(bias[column]) if bias_dtype else total)
+    finished = finisher(activation, bool(bias_dtype))
 
     @T.macro
     def by_rows(x, weight, bias, y):

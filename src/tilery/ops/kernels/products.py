@@ -1,12 +1,12 @@
 """Products of float matrices."""
 
 import tilery.language as T
-from tilery.ops.kernels.activations import ACTIVATIONS
+from tilery.ops.kernels.activations import finisher
 
 
 def linear(machine, dtype, weight_dtype, bias_dtype, n, k, is_transposed, activation):
     """`x @ weight.T`, or `x @ weight` if that `is_transposed`. Without a `bias_dtype` there is no bias."""
-    m = T.dynamic("rows")
+    m, finished = T.dynamic("rows"), finisher(activation, bool(bias_dtype))
 
     @T.macro
     def compute(x, weight, bias, y):
@@ -14,8 +14,7 @@ def linear(machine, dtype, weight_dtype, bias_dtype, n, k, is_transposed, activa
             total = T.alloc_var(T.float32, 0)
             for r in range(k):
                 total += T.float32(x[i, r]) * T.float32(weight[r, j] if is_transposed else weight[j, r])
-            biased = total + T.float32(bias[j]) if bias_dtype else total
-            y[i, j] = ACTIVATIONS[activation](biased)
+            y[i, j] = finished(total, bias, j)
 
     weight_type = T.Tensor((k, n) if is_transposed else (n, k), weight_dtype)
     return layer(compute, (m, n, k), dtype, weight_type, bias_dtype)

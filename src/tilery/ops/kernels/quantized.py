@@ -4,7 +4,7 @@ import math
 
 import tilery.language as T
 from tilery.ops.kernels import integer_products
-from tilery.ops.kernels.activations import ACTIVATIONS
+from tilery.ops.kernels.activations import finisher
 from tilery.ops.kernels.packing import PANEL, first_bit, scale_and_offset
 from tilery.schedules.gemm_sizes import gemm_sizes
 
@@ -28,9 +28,7 @@ def quantized_linear(machine, dtype, bias_dtype, n, k, bits, group, rounds_x, ac
     per_word, mask = 32 // bits, (1 << bits) - 1
     group_words = group // per_word
     threads = machine.threads
-
-    def finished(total, bias, column):
-        return ACTIVATIONS[activation](total + T.float32(bias[column]) if bias_dtype else total)
+    finished = finisher(activation, bool(bias_dtype))
 
     @T.macro
     def prepare(x, terms, sums):

@@ -21,7 +21,7 @@ from tilery.ir import (
 )
 from tilery.ir.traversal import free_vars, rewrite, substitute, walk
 from tilery.schedules.contraction import Contraction
-from tilery.schedules.machine import Machine
+from tilery.schedules.machine import WIDEST_LOAD_BYTES, Machine
 from tilery.schedules.tiling import (
     Choice,
     Point,
@@ -44,7 +44,6 @@ from tilery.schedules.tiling import (
 )
 
 _VECTORS_AT_ONCE = 4
-_WIDEST_LOAD_BYTES = 16
 _MOST_PARTIAL_SUMS = 64  # for each thread
 # A block reads at least this many times as much of the matrix as of a vector.
 _REUSE = 16
@@ -66,11 +65,11 @@ def kernel(product: Contraction, runs_along_depth: bool, machine: Machine) -> Ch
         Space(in_memory_order(each, access)) for each in (product.fold.axes, product.columns)
     )
     count = min(Space(product.rows).size or _VECTORS_AT_ONCE, _VECTORS_AT_ONCE)
-    wide = _WIDEST_LOAD_BYTES // (access.buffer.dtype if access else dtype).bytes
+    wide = WIDEST_LOAD_BYTES // (access.buffer.dtype if access else dtype).bytes
     spare = machine.shared_bytes - machine.reduction_bytes(machine.threads, dtype, wide)
-    vector_bytes = round_up(count * depth_space.estimate * product.left.dtype.bytes, _WIDEST_LOAD_BYTES)
+    vector_bytes = round_up(count * depth_space.estimate * product.left.dtype.bytes, WIDEST_LOAD_BYTES)
     stages = depth_space.size is not None and vector_bytes <= spare
-    reused = _REUSE * product.left.dtype.bytes * wide // _WIDEST_LOAD_BYTES * _packing(access and access.node)
+    reused = _REUSE * product.left.dtype.bytes * wide // WIDEST_LOAD_BYTES * _packing(access and access.node)
     sizes = _sizes(column_space, depth_space, runs_along_depth, stages, count, wide, reused, machine)
 
     while machine.reduction_bytes(sizes.threads, dtype) > machine.shared_bytes and sizes.threads > 1:
@@ -186,7 +185,7 @@ def _staged_scales(
         quotient = build.call("floordiv", counter, size)
         by_group = _replaced(load, quotient, group)
         extents = {j: columns.size, group: -(-depth.estimate // size)}
-        size_bytes = round_up(extents[j] * extents[group] * load.dtype.bytes, _WIDEST_LOAD_BYTES)
+        size_bytes = round_up(extents[j] * extents[group] * load.dtype.bytes, WIDEST_LOAD_BYTES)
         if counter in free_vars(by_group) or size_bytes > spare_bytes:
             continue
         spare_bytes -= size_bytes

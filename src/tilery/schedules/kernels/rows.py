@@ -28,7 +28,7 @@ from tilery.ir import (
 from tilery.ir.effects import accesses, memory_read, memory_written
 from tilery.ir.traversal import children, map_children, substitute, walk
 from tilery.passes.guard_accesses import unproved_bounds
-from tilery.schedules.machine import Machine
+from tilery.schedules.machine import WIDEST_LOAD_BYTES, Machine
 from tilery.schedules.normalize.forms import Axes, Fold, Fused, Stage, is_costly, uses, within
 from tilery.schedules.tiling import (
     Choice,
@@ -55,7 +55,7 @@ from tilery.schedules.tiling import (
 
 _CPU_BLOCK_ELEMENTS = 1 << 15
 _CPU_STRIP_BYTES = 8192
-_LEAST_PER_THREAD, _WIDEST_LOAD_BYTES = 4, 16
+_LEAST_PER_THREAD = 4
 _MOST_KEPT_PER_THREAD = 32
 
 Kept = dict[Var, list[Bind]]  # for the result of each fold, the values of its elements that are used again
@@ -197,7 +197,7 @@ def _tile_sizes(work: Fused, runs_across_rows: bool, machine: Machine) -> tuple[
     longest = max((Space(fold.axes) for fold in work.folds), key=lambda space: space.estimate)
     # With less than a whole load for each thread, some would have none.
     largest = max((access.buffer.dtype.bytes for access in accesses(tuple(work.folds))), default=widest.bytes)
-    threads, each = machine.threads, max(_WIDEST_LOAD_BYTES // largest, _LEAST_PER_THREAD)
+    threads, each = machine.threads, max(WIDEST_LOAD_BYTES // largest, _LEAST_PER_THREAD)
     while True:
         if runs_across_rows:
             height = min(machine.warp, threads, power_of_two(rows))

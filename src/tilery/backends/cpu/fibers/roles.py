@@ -218,14 +218,15 @@ class Gatherer:
             node = While(build.TRUE, (test, *node.body), span=node.span)
         if isinstance(node, Parallel):
             return self._between_meetings(self._dealt(node, threads), threads, node)
-        if variance.parts_ways(node) and (is_divided or self._interferes(node, variance)):
+        parts_ways = variance.parts_ways(node)
+        if parts_ways and (is_divided or self._interferes(node, variance)):
             raise CompileError(
                 "on the CPU, threads of several roles cannot share memory under a condition that differs "
                 "among them and depends on data",
                 hint="choose roles by the thread index alone, as T.ws does, and put this inside one",
                 span=node.span,
             )
-        if variance.parts_ways(node):
+        if parts_ways:
             stays = not may_wait(node) and not escaping_jumps(node)
             return self._between_meetings((node,), threads, node) if stays else (node,)
         reads, node = self._with_operands_read(node, threads)

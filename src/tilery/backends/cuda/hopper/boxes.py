@@ -15,6 +15,7 @@ from tilery.backends.gpu.model import GpuModel
 from tilery.backends.gpu.swizzle import Swizzle, described_address
 from tilery.ir import AddressOf, Body, Buffer, Call, Copy, Expr, PrimFunc, Region, Scope, Var, build
 from tilery.ir.ptx.tensor_copies import MAX_RANK
+from tilery.ir.storage import element_strides
 
 TILE_ALIGNMENT = 128
 UNIT_BYTES = 16  # of addresses, strides and rows in the tensor
@@ -108,13 +109,6 @@ def _coordinate(index: Expr, known: Analyzer) -> Expr:
     )
 
 
-def strides_of(tensor: Buffer) -> list[Expr]:
-    found: list[Expr] = [build.index(1)]
-    for extent in reversed(tensor.shape[1:]):
-        found.insert(0, build.call("mul", found[0], extent))
-    return list(tensor.strides or found)
-
-
 def _check_tensor(region: Region, arrays: dict[Buffer, bool], known: Analyzer) -> None:
     tensor, name = region.buffer, region.buffer.name
     if tensor not in arrays:
@@ -127,7 +121,7 @@ def _check_tensor(region: Region, arrays: dict[Buffer, bool], known: Analyzer) -
         extent is not None and not 0 < extent <= LARGEST_EXTENT for extent in map(build.as_int, tensor.shape)
     ):
         raise Obstacle(f"{name} is empty, or too long")
-    *outer, inner = map(build.as_int, strides_of(tensor))
+    *outer, inner = map(build.as_int, element_strides(tensor))
     unit = UNIT_BYTES // tensor.dtype.bytes
     if inner != 1 or any(stride is not None and (stride <= 0 or stride % unit) for stride in outer):
         raise Obstacle(

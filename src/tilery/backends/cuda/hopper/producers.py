@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from tilery import dtypes
-from tilery.backends.cuda.hopper.boxes import UNIT_BYTES, Boxes, mappable_arrays, strides_of
+from tilery.backends.cuda.hopper.boxes import UNIT_BYTES, Boxes, mappable_arrays
 from tilery.backends.cuda.hopper.rings import Ring
 from tilery.backends.cuda.tiles.code import instruction
 from tilery.backends.cuda.tiles.lookahead import Lookahead, rewrite_pipelined
@@ -43,6 +43,7 @@ from tilery.ir import (
 )
 from tilery.ir.effects import accesses, memory_written
 from tilery.ir.intrinsics import has_effect
+from tilery.ir.storage import element_strides
 from tilery.ir.traversal import defined_vars, free_vars, fresh_copy, map_children, walk
 from tilery.ir.warps import WARP_SIZE
 from tilery.passes.remarks import remark
@@ -162,7 +163,7 @@ class _Planner:
                 raise Obstacle(f"the kernel writes {tensor.name}")
             if tile.data in undescribable or (not boxes.swizzle and size_bytes(tile) % 128):
                 raise Obstacle(f"the stages of {tile.name} would not be aligned alike for all of its uses")
-            unit, sizes = UNIT_BYTES // tensor.dtype.bytes, strides_of(tensor)[:-1]
+            unit, sizes = UNIT_BYTES // tensor.dtype.bytes, element_strides(tensor)[:-1]
             is_dynamic = tensor.strides and None in map(build.as_int, sizes)
             if is_dynamic or not all(is_multiple(stride, unit, self._known) for stride in sizes):
                 raise Obstacle(f"the rows of {tensor.name} may not be a multiple of {UNIT_BYTES} bytes apart")

@@ -9,7 +9,7 @@ from typing import Any
 from tilery import dtypes
 from tilery.arith import Analyzer
 from tilery.arith.analyzer import reads_memory
-from tilery.backends.cuda.hopper.boxes import TILE_ALIGNMENT, UNIT_BYTES, Boxes, mappable_arrays, strides_of
+from tilery.backends.cuda.hopper.boxes import TILE_ALIGNMENT, UNIT_BYTES, Boxes, mappable_arrays
 from tilery.backends.cuda.tiles.code import instruction, repeated, total
 from tilery.backends.cuda.tiles.matrix_moves import bounds_checks, is_multiple
 from tilery.backends.cuda.tiles.tile_flow import Obstacle
@@ -41,6 +41,7 @@ from tilery.ir import (
     build,
 )
 from tilery.ir.clusters import block_rank
+from tilery.ir.storage import element_strides
 from tilery.ir.traversal import defined_vars, free_vars, rewrite, substitute, walk
 from tilery.passes.remarks import remark
 from tilery.passes.scoped import analyzer_for
@@ -245,7 +246,7 @@ def _runs(copy: Copy, known: Analyzer) -> tuple[list[int], int]:
     if any(build.as_int(extent) is None for side in sides for extent in side.extents):
         raise Obstacle("its size is known only at run time")
     counts = list(build.static_ints(copy.dst.extents[axis] for axis in copy.dst.axes))
-    strides = [build.static_ints(strides_of(side.buffer)) for side in sides]
+    strides = [build.static_ints(element_strides(side.buffer)) for side in sides]
     steps = [[each[axis] for axis in side.axes] for side, each in zip(sides, strides, strict=True)]
     run = 1
     while counts and all(each[len(counts) - 1] == run for each in steps):
