@@ -223,6 +223,15 @@ def test_long_folds_are_shared_among_blocks(rng):
     assert tilery.evaluate("s = A(i,j)", A=w, target="cpu") == w.sum()
 
 
+@pytest.mark.parametrize("depth", [265, 529, 1100])
+def test_the_chunks_of_a_matrix_leave_no_row_out(depth, rng):
+    kernel = tilery.compile(nests.matmul(DYNAMIC[0], 1001, depth)[0], [-1], target="cpu")
+    w = rng.integers(-2, 3, (depth, 1001)).astype(np.float32)
+    for rows in (0, 1, 3, 9):
+        x = rng.integers(-2, 3, (rows, depth)).astype(np.float32)
+        np.testing.assert_array_equal(kernel(x, w), x @ w)
+
+
 def test_notation_compiles_a_variant_for_much_work_with_a_short_extent(rng):
     kernel = tilery.compile("B(i,j) = A(i,j) + x(i)", dtype="float32", target="cpu")
     for shape in [(3, 1 << 17), (4, 5), (3, 1 << 18), (20, 1 << 14), (3, 7)]:

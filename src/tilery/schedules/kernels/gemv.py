@@ -17,7 +17,7 @@ MOST_VECTORS = 16
 _FEW_VECTORS = 4
 _STEP_ROWS = 24  # whole steps of the kernel
 _CHUNK_ROWS = 11 * _STEP_ROWS
-_LARGE_MATRIX_ELEMENTS = 1 << 20
+_LARGE_MATRIX_ELEMENTS = 1 << 18
 
 
 def gemv_kernel(product: Contraction, machine: Machine) -> Choice:
@@ -39,7 +39,7 @@ def _along_columns(product: Contraction, machine: Machine, most: int) -> Choice:
     axis, *others = product.depth
     size = _CHUNK_ROWS * (1 if (Space(product.rows).size or most) <= _FEW_VECTORS else 2)
     is_large = Space(product.columns).estimate * Space((axis,)).estimate >= _LARGE_MATRIX_ELEMENTS
-    if others or product.batch or not is_large or Space((axis,)).estimate < 2 * size:
+    if others or product.batch or not is_large or Space((axis,)).estimate <= size:
         return gemv_cpu.scaled_rows(product, most, machine)
     # Memory delivers whole rows fastest, so blocks share out the rows rather than the columns.
     if axis.size is not None:  # A power of two of equal chunks keeps most numbers of cores evenly busy.

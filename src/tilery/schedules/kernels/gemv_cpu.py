@@ -40,6 +40,8 @@ _STRIP_BYTES = 16384
 _LONG_ROW_BYTES = 8192
 # More streams than these compete for the ways of the first-level cache.
 _MOST_ROWS_AT_ONCE = 8
+# The sums take a way too, and an unaligned load needs its line twice.
+_ROWS_FOR_ONE_VECTOR = 6
 _MOST_VECTORS_AT_ONCE = 4
 _STAGED_DEPTH = 4096
 _REGISTERS_IN_A_ROW = 2
@@ -113,7 +115,7 @@ def scaled_rows(product: Contraction, most_vectors: int, machine: Machine) -> Ch
     columns, batch = Tiles.of([last], width, "bx"), Tiles.of((*product.batch, *outer), 1, "bz")
     wide, lanes, piece = _REGISTERS_IN_A_ROW, machine.lanes(dtype), build.var("jo")
     in_registers = (machine.cpu.vector_registers - 4) // wide
-    at_once = _MOST_ROWS_AT_ONCE if count == 1 else min(in_registers, _MOST_ROWS_AT_ONCE)
+    at_once = _ROWS_FOR_ONE_VECTOR if count == 1 else min(in_registers, _MOST_ROWS_AT_ONCE)
     sums = tile("sums", (-(-width // (lanes * wide)), count, wide, lanes), dtype)
     staged = tile("vectors", (count, at_once), dtype)
     b, j, r, step, rest = (build.var(name) for name in ("b", "j", "r", "ko", "k"))
