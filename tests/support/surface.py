@@ -56,6 +56,7 @@ INTERNAL = {
     "JITFunction": "__init__ options run_time_parameters with_request",
     "Kernel": "__init__ artifact",
     "Node": "fields",
+    "PackedWeight": "__init__ values",
     "Param": "__init__ of",
     "PersistentTileScheduler": "describe",
     "QuantizedWeight": "__init__ scales words",
