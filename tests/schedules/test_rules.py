@@ -225,11 +225,13 @@ def test_long_folds_are_shared_among_blocks(rng):
 
 @pytest.mark.parametrize("depth", [265, 529, 1100])
 def test_the_chunks_of_a_matrix_leave_no_row_out(depth, rng):
-    kernel = tilery.compile(nests.matmul(DYNAMIC[0], 1001, depth)[0], [-1], target="cpu")
-    w = rng.integers(-2, 3, (depth, 1001)).astype(np.float32)
+    func, reference = nests.matmul(DYNAMIC[0], 1001, depth)
+    kernel = tilery.compile(func, [-1], target="cpu")
     for rows in (0, 1, 3, 9):
-        x = rng.integers(-2, 3, (rows, depth)).astype(np.float32)
-        np.testing.assert_array_equal(kernel(x, w), x @ w)
+        arrays = [
+            rng.integers(-2, 3, shape).astype(np.float32) for shape in [(rows, depth), (depth, 1001), 1001]
+        ]
+        np.testing.assert_array_equal(kernel(*arrays), reference(*arrays))
 
 
 def test_notation_compiles_a_variant_for_much_work_with_a_short_extent(rng):
