@@ -6,6 +6,8 @@ import pytest
 import tilery
 import tilery.language as T
 from support.arrays import assert_same
+from support.hunting import compare
+from support.random_programs import Program
 
 
 def on(*targets):
@@ -66,3 +68,8 @@ def test_a_divided_index_of_a_fragment_outlasts_the_choice_of_vectors(target):
     x, y = np.arange(48, dtype=np.float32).reshape(12, 4), np.ones((4, 12), np.float32)
     add(x, y)
     assert_same(y, 1 + x[np.arange(12) // 2].T)
+
+
+@on("opencl")
+def test_barriers_in_a_branch_which_pocl_gets_wrong_unless_another_follows(target):
+    assert compare(Program(0), target)
