@@ -28,6 +28,8 @@ assert "torch" not in sys.modules
 import torch
 
 assert torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8, 0)
+gpu = torch.cuda.get_device_properties(0)
+assert (gpu.shared_memory_per_block, gpu.shared_memory_per_block_optin, gpu.warp_size) == (49152, 166912, 32)
 start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
 start.record()
 x = torch.ones(3, device="cuda") + torch.ones(3).cuda() + torch.ones(3).to("cuda:0", torch.float32)

@@ -15,11 +15,13 @@ from types import FrameType, ModuleType, SimpleNamespace
 from typing import Any
 
 from tilery.targets import Target
+from tilery.targets.limits import ARCHITECTURES
 
 torch: Any = sys.modules["torch"]  # The script has imported it.
 _FunctionMode: Any = torch.overrides.TorchFunctionMode
 _AnyGenerator: Any = torch.Generator
 _CUDA = re.compile(r"cuda(:\d+)?")
+_SHARED_BYTES_WITHOUT_OPTING_IN = 48 * 1024
 
 
 def redirect(announce: Callable[[], None]) -> None:
@@ -75,12 +77,17 @@ def _capability(device: object = None) -> tuple[int, int]:
 
 def _properties(device: object = None) -> SimpleNamespace:
     major, minor = _capability()
+    limits = ARCHITECTURES.get(f"sm_{major}{minor}", ARCHITECTURES["sm_80"])
     return SimpleNamespace(
         name=str(Target()),
         major=major,
         minor=minor,
         multi_processor_count=Target().num_processors,
         total_memory=_memory_bytes(),
+        shared_memory_per_block=_SHARED_BYTES_WITHOUT_OPTING_IN,
+        shared_memory_per_block_optin=limits.max_shared_memory_per_block,
+        max_threads_per_block=limits.max_threads_per_block,
+        warp_size=limits.warp_size,
     )
 
 
