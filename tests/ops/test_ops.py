@@ -121,6 +121,8 @@ def test_attention_reads_slices_of_a_cache_with_one_kernel(target, rng, dtype, c
         q[0, 1, 0, 0] = np.nan
         cached = k[:, :, :keys], v[:, :, :keys]
         assert_close(ops.attention(q, *cached, causal), attention(q, *cached, causal), dtype)
+    q, cached = random(rng, 1, 2, 5, 24, dtype=dtype), (k[:, :, :5], v[:, :, :5])
+    assert_close(ops.attention(q, *cached, causal, scale=1e-50), attention(0 * q, *cached, causal), dtype)
     assert kernel_for.cache_info().misses == 1
 
 
@@ -141,7 +143,7 @@ def test_rope_turns_pairs_by_their_position(target, rng, interleaved):
     assert_close(ops.rope(x, *ops.rope_tables(9, 12, 100), 4, interleaved=interleaved), expected)
 
 
-@pytest.mark.parametrize("bits, group_size", [(4, 32), (4, 8), (8, 128)])
+@pytest.mark.parametrize("bits, group_size", [(4, 32), (np.int64(4), 8), (8, 128)])
 def test_quantising_moves_a_weight_by_half_a_step_at_most(rng, bits, group_size):
     weight = random(rng, 37, 150) * np.logspace(-20, 20, 37, dtype=np.float32)[:, None]
     weight[3] = 0
@@ -152,6 +154,7 @@ def test_quantising_moves_a_weight_by_half_a_step_at_most(rng, bits, group_size)
         width = np.ptp(group, axis=1) + np.abs(group.min(1)) / 128
         assert (np.abs(rounded - group).max(1) <= 1.01 * width / (2**bits - 1) / 2).all()
     np.testing.assert_array_equal(packed.dequantize([36, 2]), packed.dequantize()[[36, 2]])
+    assert packed.dequantize([]).shape == (0, 150)
 
 
 def test_four_bits_keep_an_even_grid_and_beat_plain_rounding(rng):
@@ -220,6 +223,13 @@ def test_tensors_give_tensors(torch):
     torch.testing.assert_close(ops.matmul(a, b.T), (a.float() @ b.float().T).bfloat16())
 
 
+def test_sparse_tensors_are_refused_by_name(torch):
+    dense = torch.ones(2, 8)
+    for call in (ops.softmax, ops.pack, ops.quantize, lambda weight: ops.linear(dense, weight)):
+        with pytest.raises(tilery.ArgumentError, match="must be a dense tensor"):
+            call(dense.to_sparse())
+
+
 def zeros(*shape):
     return np.zeros(shape, np.float32)
 
@@ -240,6 +250,9 @@ def zeros(*shape):
             "a key for each query",
         ),
         (lambda: ops.rope(zeros(1, 1, 3, 4), *ops.rope_tables(4, 4), 2), "cover 5 positions"),
+        (lambda: ops.attention(*zeros(3, 1, 1, 1, 4), np.ones((1, 1), bool)), "True or False"),
+        (lambda: ops.pack(ops.pack(zeros(2, 8))), "pack: weight must be a NumPy array"),
+        (lambda: ops.quantize(ops.pack(zeros(2, 8))), "quantize: weight must be a NumPy array"),
         (lambda: ops.quantize(zeros(2, 8), bits=3), "4 or 8"),
         (lambda: ops.quantize(zeros(2, 8) + np.nan), "must be finite"),
         (lambda: ops.quantized_linear(zeros(2, 8), zeros(2, 8)), "QuantizedWeight"),

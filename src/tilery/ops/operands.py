@@ -9,10 +9,12 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tilery import dtypes
 from tilery.arrays import dense, places, pytorch
 from tilery.arrays.device import DeviceArray, view_of
+from tilery.arrays.dlpack import Unusable
 from tilery.backends.gpu.host.views import contiguous_strides
 from tilery.dtypes import DType
 from tilery.errors import ArgumentError, CompileError
@@ -33,6 +35,11 @@ def _as_float(dtype: Any) -> DType | None:
 
 def describe(op: str, name: str, array: Any, rank: int | None = None) -> tuple[Shape, DType]:
     """The shape and the dtype of a float array, which has `rank` axes, or else at least one."""
+    if not isinstance(array, np.ndarray) and pytorch.is_tensor(array):
+        try:
+            pytorch.check_dense(array)
+        except Unusable as problem:
+            raise ArgumentError(f"{op}: {name} {problem}") from None
     try:
         shape, dtype = tuple(array.shape), _as_float(array.dtype)
     except AttributeError:
@@ -45,6 +52,13 @@ def describe(op: str, name: str, array: Any, rank: int | None = None) -> tuple[S
     if len(shape) != rank if rank else not shape:
         raise ArgumentError(f"{op}: {name} must have rank {rank or '1 or more'}, but has the shape {shape}")
     return shape, dtype
+
+
+def on_host(op: str, name: str, array: Any) -> NDArray[Any]:
+    try:
+        return places.host_copy(array)
+    except Unusable as problem:
+        raise ArgumentError(f"{op}: {name} {problem}") from None
 
 
 def vector_dtype(op: str, name: str, array: Any, length: int) -> DType:

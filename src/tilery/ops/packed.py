@@ -6,13 +6,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tilery import dtypes
-from tilery.arrays import places
 from tilery.dtypes import DType
 from tilery.errors import ArgumentError
 from tilery.kernel.transfer import to_device
 from tilery.ops.compiling import resolve
 from tilery.ops.kernels.panels import depth_steps
-from tilery.ops.operands import aligned_zeros, describe
+from tilery.ops.operands import aligned_zeros, describe, on_host
 from tilery.targets import Target, TargetLike
 
 
@@ -39,7 +38,7 @@ def pack(weight: Any, *, target: TargetLike = "auto") -> PackedWeight:
     (n, k), dtype = describe("pack", "weight", weight, 2)
     if not n * k:
         raise ArgumentError(f"pack: weight must not be empty, but has the shape {(n, k)}")
-    spec, source = resolve(target, weight), places.host_copy(weight)
+    spec, source = resolve(target, weight), on_host("pack", "weight", weight)
     chosen = Target(spec)
     if chosen.kind != "cpu":
         return PackedWeight(

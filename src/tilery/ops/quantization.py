@@ -9,12 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilery import dtypes
-from tilery.arrays import places
 from tilery.errors import ArgumentError
 from tilery.kernel.transfer import to_device
 from tilery.ops.compiling import resolve
 from tilery.ops.kernels.packing import PANEL, first_bit
-from tilery.ops.operands import aligned_zeros, describe, whole_number
+from tilery.ops.operands import aligned_zeros, describe, on_host, whole_number
 from tilery.targets import Target, TargetLike
 
 _DEFAULT_GROUP_SIZES = {4: 32, 8: 128}
@@ -50,6 +49,8 @@ class QuantizedWeight:
         """The weights that the integers stand for, or only some `rows`, as for an embedding."""
         n, k = self.shape
         picked = np.arange(n) if rows is None else np.asarray(rows)
+        if not picked.size:  # NumPy takes an empty list for floats.
+            picked = picked.astype(np.int64)
         if picked.dtype.kind not in "iu" or ((picked < 0) | (picked >= n)).any():
             raise ArgumentError(f"dequantize: rows must be integers from 0 to {n - 1}, but are {rows!r}")
         panel, lane = np.divmod(picked.ravel(), PANEL)
@@ -70,8 +71,9 @@ def quantize(
     Each `group_size` neighbours of a row share a scale and an offset: by default 32, or 128 for 8 bits.
     """
     (n, k), _ = describe("quantize", "weight", weight, 2)
-    if not isinstance(bits, int) or bits not in _DEFAULT_GROUP_SIZES:
+    if not isinstance(bits, int | np.integer) or bits not in _DEFAULT_GROUP_SIZES:
         raise ArgumentError(f"quantize: bits must be 4 or 8, but is {bits!r}")
+    bits = int(bits)
     size = (
         _DEFAULT_GROUP_SIZES[bits]
         if group_size is None
@@ -83,7 +85,7 @@ def quantize(
         )
     if not n * k:
         raise ArgumentError(f"quantize: weight must not be empty, but has the shape {(n, k)}")
-    chosen, source = Target(resolve(target, weight)), places.host_copy(weight)
+    source, chosen = on_host("quantize", "weight", weight), Target(resolve(target, weight))
     panels, groups = -(-n // PANEL), -(-k // size)
     words = aligned_zeros((panels, groups, size * bits // 32, PANEL), dtypes.int32)
     scales = aligned_zeros((panels, groups, PANEL), dtypes.int32)

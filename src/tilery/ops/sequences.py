@@ -21,6 +21,9 @@ from tilery.ops.operands import (
 )
 from tilery.targets import TargetLike
 
+# A smaller scale could round to 0 in a kernel, where it would turn a hidden score of -inf into NaN.
+_LEAST_SCALE = 2.0**-126
+
 
 def attention(
     q: Any, k: Any, v: Any, causal: bool = False, *, scale: float | None = None, target: TargetLike = "auto"
@@ -47,7 +50,11 @@ def attention(
             f"attention: {problem}, but q, k and v have the shapes {tuple(q.shape)}, {k_shape} and {v_shape}",
             hint="pass each as (batch, heads, sequence, dim)",
         )
-    scale = dim**-0.5 if scale is None else positive_number("attention", "scale", scale)
+    if getattr(causal, "ndim", 0):  # PyTorch's fourth argument is a mask.
+        raise ArgumentError(
+            "attention: causal must be True or False, but is an array", hint="there is no other kind of mask"
+        )
+    scale = dim**-0.5 if scale is None else max(positive_number("attention", "scale", scale), _LEAST_SCALE)
     if not batch * heads * queries * v_shape[3]:
         return empty_like(q, (batch, heads, queries, v_shape[3]), dtype)
     kernel = kernel_for(programs.attention, resolve(target, q), dtype, dim, v_shape[3], bool(causal))
