@@ -19,16 +19,21 @@ class ModelError(Exception):
     pass
 
 
+class _Config(dict):
+    def __missing__(self, name):
+        raise ModelError(f"config.json lacks {name}")
+
+
 class Checkpoint:
     def __init__(self, name):
         self.folder = Path(name) if Path(name).is_dir() else _download(name)
-        self.config = self._json("config.json")
+        self.config = _Config(self._json("config.json"))
         self._homes = {}
         for path in sorted(self.folder.glob("*.safetensors")):
             try:
                 with safe_open(path, "numpy") as file:
                     self._homes |= dict.fromkeys(file.keys(), path)
-            except SafetensorError as error:
+            except (OSError, SafetensorError) as error:
                 raise ModelError(f"cannot read {path}: {error}") from None
         if not (self.config and self._homes):
             raise ModelError(f"{self.folder} must hold config.json and weights as .safetensors")
@@ -36,9 +41,12 @@ class Checkpoint:
     def _json(self, name):
         path = self.folder / name
         try:
-            return json.loads(path.read_text("utf-8")) if path.exists() else {}
+            settings = json.loads(_text(path)) if path.exists() else {}
         except ValueError as error:
             raise ModelError(f"cannot read {path}: {error}") from None
+        if not isinstance(settings, dict):
+            raise ModelError(f"cannot read {path}: it holds no JSON object")
+        return settings
 
     def __contains__(self, name):
         return name in self._homes
@@ -57,7 +65,14 @@ class Checkpoint:
     def tokenizer(self):
         if not (path := self.folder / "tokenizer.json").exists():
             raise ModelError(f"{self.folder} has no tokenizer.json")
-        return Tokenizer.from_file(str(path))
+        try:
+            tokenizer = Tokenizer.from_file(str(path))
+        except Exception as error:  # The library raises nothing narrower.
+            raise ModelError(f"cannot read {path}: {error}") from None
+        # A file may keep these from training, and they would change the prompt.
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+        return tokenizer
 
     def end_tokens(self):
         ends = (self.config | self._json("generation_config.json")).get("eos_token_id")
@@ -66,7 +81,7 @@ class Checkpoint:
     def as_chat(self, prompt):
         """The text that asks the model to answer `prompt`."""
         settings, path = self._json("tokenizer_config.json"), self.folder / "chat_template.jinja"
-        template = path.read_text("utf-8") if path.exists() else settings.get("chat_template")
+        template = _text(path) if path.exists() else settings.get("chat_template")
         if not isinstance(template, str):
             raise ModelError("this model has no chat template; leave out --chat")
         tokens = {
@@ -81,6 +96,13 @@ class Checkpoint:
             )
         except TemplateError as error:
             raise ModelError(f"cannot apply the chat template: {error}") from None
+
+
+def _text(path):
+    try:
+        return path.read_text("utf-8")
+    except (OSError, UnicodeError) as error:
+        raise ModelError(f"cannot read {path}: {error}") from None
 
 
 def _download(name):

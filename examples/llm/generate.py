@@ -6,6 +6,7 @@ Try: python examples/llm/generate.py "Why is the sky blue?" --chat --tokens 60 -
 
 import argparse
 import ctypes
+import os
 import sys
 import time
 
@@ -13,6 +14,8 @@ try:
     from checkpoint import Checkpoint, ModelError
     from models import WEIGHTS, load
     from tokenizers.decoders import DecodeStream
+
+    from tilery import TileryError
 except ModuleNotFoundError as error:
     sys.exit(f'this example needs {error.name}: pip install ".[llm]"')
 
@@ -31,6 +34,10 @@ def parse(argv):
     parser.add_argument("--int8-activations", action="store_true", help="quantise the activations too")
     parser.add_argument("--chat", action="store_true", help="apply the model's chat template to the prompt")
     options = parser.parse_args(argv)
+    try:
+        options.prompt.encode()
+    except UnicodeError:
+        parser.error("the prompt holds bytes that are not text in this locale")
     if options.tokens < 0:
         parser.error("--tokens must not be negative")
     if options.int8_activations and options.weights == "float32":
@@ -81,9 +88,15 @@ def stream(options):
 def main(argv=None):
     try:
         stream(parse(argv))
-    except ModelError as error:
+    except (ModelError, TileryError) as error:
         sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except BrokenPipeError:  # The reader has gone, and Python would fail again as it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(1)
 
 
 if __name__ == "__main__":
+    sys.stdout.reconfigure(errors="replace")  # A model may write what the terminal cannot show.
     main()

@@ -54,9 +54,7 @@ class Model:
 
     def _vocabulary(self, name):
         self.embedding = self._matrix(self._checkpoint.tensor(name), is_vocabulary=True)
-        is_tied = (
-            self._checkpoint.config.get("tie_word_embeddings") or "lm_head.weight" not in self._checkpoint
-        )
+        is_tied = self._checkpoint.config.get("tie_word_embeddings", "lm_head.weight" not in self._checkpoint)
         self.head = self.embedding
         if not is_tied:
             self.head = self._matrix(self._checkpoint.tensor("lm_head.weight"), is_vocabulary=True)
@@ -80,9 +78,14 @@ class Model:
 
     def generate(self, tokens, count, end_tokens=()):
         """Yield the likeliest next token, `count` times or until one of `end_tokens`."""
+        if max(tokens) >= (size := self.embedding.shape[0]):
+            raise ModelError(f"the tokenizer gave the token {max(tokens)}, but the model has only {size}")
         cache = Cache(self, len(tokens) + max(count - 1, 0))
         for _ in range(count):
-            tokens = [int(self.logits(tokens, cache).argmax())]
+            scores = self.logits(tokens, cache)
+            tokens = [int(scores.argmax())]
+            if np.isnan(scores[tokens[0]]):  # `argmax` picks a NaN, if there is one.
+                raise ModelError("the scores hold NaN, so the weights may be damaged")
             yield tokens[0]
             if tokens[0] in end_tokens:
                 return
@@ -105,6 +108,10 @@ class Llama(Model):
         self.eps = config.get("rms_norm_eps", 1e-6)
         self._vocabulary("model.embed_tokens.weight")
         self.layers = [self._layer(f"model.layers.{number}") for number in range(config["num_hidden_layers"])]
+        for layer in self.layers:
+            _require(
+                "the rows of q, k and v", layer["qkv"].shape[0], (self.heads + 2 * self.kv_heads) * self.dim
+            )
         self.norm = checkpoint.tensor("model.norm.weight")
 
     def _layer(self, prefix):

@@ -2,6 +2,9 @@
 
 import importlib
 import json
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import ml_dtypes
@@ -46,6 +49,8 @@ def weights(generate, tmp_path, rng):
         tokenizers.models.WordLevel({word: at for at, word in enumerate(WORDS)}, "w0")
     )
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    tokenizer.enable_truncation(3)  # Neither may reach the prompt.
+    tokenizer.enable_padding(length=9)
     tokenizer.save(str(tmp_path / "tokenizer.json"))
     return {name: each.astype(np.float64) for name, each in tensors.items()}
 
@@ -87,6 +92,47 @@ def test_the_greedy_continuation_of_a_chat_is_numpys(generate, weights, tmp_path
 def test_mistakes_end_with_a_message(generate, weights, tmp_path):
     with pytest.raises(SystemExit, match="the model has 20 positions"):
         generate.main(["w1", "--tokens", "30", "--model", str(tmp_path)])
-    (tmp_path / "model.safetensors").write_bytes(b"cut short")
-    with pytest.raises(SystemExit, match="cannot read"):
-        generate.main(["w1", "--model", str(tmp_path)])
+    with pytest.raises(SystemExit, match=r"^2$"):
+        generate.main(["w\udce9", "--model", str(tmp_path)])
+
+
+def without(name):
+    return lambda settings: {key: value for key, value in settings.items() if key != name}
+
+
+@pytest.mark.parametrize(
+    "file, damage, message",
+    [
+        ("model.safetensors", b"cut short", "cannot read"),
+        ("tokenizer.json", b"{", "cannot read"),
+        ("chat_template.jinja", b"\xff", "cannot read"),
+        ("generation_config.json", b"[1]", "no JSON object"),
+        ("config.json", without("hidden_size"), "lacks hidden_size"),
+        ("config.json", lambda config: config | {"tie_word_embeddings": False}, "lack lm_head.weight"),
+        ("config.json", lambda config: config | {"num_key_value_heads": 2}, "rows of q, k and v must be 96"),
+        ("model.norm.weight", lambda weight: weight * np.nan, "hold NaN"),
+        ("model.norm.weight", lambda weight: weight[:5], "must have the shape"),
+        ("model.embed_tokens.weight", lambda weight: weight[:9], "has only 9"),
+    ],
+)
+def test_a_damaged_folder_ends_with_a_message(generate, weights, tmp_path, file, damage, message):
+    from safetensors.numpy import save_file
+
+    if isinstance(damage, bytes):
+        (tmp_path / file).write_bytes(damage)
+    elif file == "config.json":
+        (tmp_path / file).write_text(json.dumps(damage(json.loads((tmp_path / file).read_text()))))
+    else:
+        tensors = {f"model.{name}.weight": each.astype(np.float32) for name, each in weights.items()}
+        save_file(tensors | {file: damage(tensors[file])}, tmp_path / "model.safetensors")
+    with pytest.raises(SystemExit, match=message):
+        generate.main(["w1", "--chat", "--tokens", "1", "--model", str(tmp_path)])
+
+
+def test_a_closed_pipe_ends_it_quietly(generate, weights, tmp_path):
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [sys.executable, generate.__file__, "w1", "--tokens", "2", "--model", tmp_path]
+    done = subprocess.run(command, stdout=writer, stderr=subprocess.PIPE, text=True, timeout=300)
+    os.close(writer)
+    assert (done.returncode, done.stderr) == (1, "")
