@@ -54,3 +54,23 @@ def test_a_grouped_product_over_tensors_of_addresses(rng):
         expected = np.full_like(c, -1)
         expected[: len(a), :16] = a.astype(np.float32) @ b
         assert_same(c, expected)
+
+
+def test_a_product_reads_and_fills_views_that_are_made_after_its_tiles(rng):
+    @tilery.jit
+    def running(
+        A: T.Tensor(3 * 256, T.float16), Rows: T.Tensor(3, T.int32), Out: T.Tensor(3 * 256, T.float32)
+    ):
+        with T.Kernel(1, threads=32):
+            a, c = T.alloc_shared((16, 16), T.float16), T.alloc_fragment((16, 16), T.float32)
+            T.clear(c)
+            for step in T.Pipelined(3, num_stages=2):
+                source = T.reshape(A, (48, 16))
+                T.copy(source[step * 16, 0], a)
+                T.gemm(a, a, c)
+                rows = Rows[step]
+                T.copy(c, T.Tensor((rows, 16), T.float32, Out.data)[0, 0])
+
+    a, out = small(rng, (3, 16, 16), "float16"), np.zeros((48, 16), np.float32)
+    running(a.ravel(), np.int32([1, 0, 14]), out.ravel())
+    assert_same(out, np.pad((a.astype(np.float32) @ a).sum(0)[:14], ((0, 34), (0, 0))))

@@ -12,6 +12,7 @@ from tilery.ir import (
     BufferLoad,
     BufferStore,
     Copy,
+    DeclBuffer,
     Expr,
     Gemm,
     Node,
@@ -88,6 +89,9 @@ class Liveness:
                 if isinstance(load, BufferLoad) and id(load) not in steering:
                     self._stores_of[id(load)].append(store)
         self._order = {var: place for place, node in enumerate(walk(func)) for var in defined_vars(node)}
+        self._views = {
+            node.buffer: place for place, node in enumerate(walk(func)) if isinstance(node, DeclBuffer)
+        }
 
     def limits(self, region: Region) -> Limits:
         sinks = self._sinks_of(region)
@@ -125,10 +129,14 @@ class Liveness:
                 return False
             return all(self._order.get(var, -1) < self._order[tile.data] for var in free_vars(start))
 
-        return [
-            sink._replace(origin=tuple(start if is_settled(start) else None for start in sink.origin))
-            for sink in sinks
-        ]
+        def settled(sink: _Sink) -> _Sink:
+            # A view that is made later has no place yet, and may have another size at each store.
+            exists = self._views.get(sink.buffer, -1) < self._order[tile.data]
+            return sink._replace(
+                origin=tuple(at if exists and is_settled(at) else None for at in sink.origin)
+            )
+
+        return list(map(settled, sinks))
 
     def _sinks_through(
         self, read: Access, tile: Buffer, seen: tuple[Buffer, ...], reads: list[Access]

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tilery.backends.cpu import vectors
-from tilery.ir import Copy, Expr, For, Gemm, Region, Scope, Stmt, build
+from tilery.ir import Copy, DeclBuffer, Expr, For, Gemm, Region, Scope, Stmt, build
 from tilery.ir.effects import memory_read
 from tilery.ir.traversal import defined_vars, free_vars, substitute
 from tilery.passes.tile_loops import element_at
@@ -29,6 +29,7 @@ def upcoming_regions(loop: For, later: Sequence[Upcoming]) -> dict[int, list[Upc
     The last also takes this iteration's part of what is needed `later`, after the loop.
     """
     inner = {var for node in loop.body for var in defined_vars(node)}
+    views = {node.buffer for node in loop.body if isinstance(node, DeclBuffer)}
     gemms = [position for position, node in enumerate(loop.body) if _multiplies(node)]
     upcoming: dict[int, list[Upcoming]] = {position: [] for position in gemms}
     # A bound that was read from memory may not be read again.
@@ -36,7 +37,7 @@ def upcoming_regions(loop: For, later: Sequence[Upcoming]) -> dict[int, list[Upc
     for position, node in enumerate(loop.body):
         if gemms and isinstance(node, Copy) and _is_predictable(node.src):
             used = free_vars(node.src)
-            if loop.var in used and inner.isdisjoint(used):
+            if loop.var in used and inner.isdisjoint(used) and node.src.buffer not in views:
                 if earlier := [gemm for gemm in gemms if gemm < position]:
                     upcoming[earlier[-1]].append(Upcoming(node.src))
                 else:
