@@ -204,3 +204,26 @@ def test_atomic_extremes_of_elements_and_of_tiles(rng, dtype):
     out = np.tile(x[2], (4, 1))
     extremes(x, out)
     assert_same(out, np.stack([x.max(0), x.min(0)] * 2))
+
+
+def test_a_reducer_is_compared_and_adjusted_in_the_dtypes_that_are_written(rng):
+    @tilery.jit
+    def reduce(X: T.Tensor((4, 8), T.int32), Y: T.Tensor((3, 4), T.float32)):
+        with T.Kernel(1, threads=32):
+            least, most = T.alloc_reducer(4, T.uint8, op="min"), T.alloc_reducer(4, T.int8, op="max")
+            total = T.alloc_reducer(4, T.float32)
+            for each in (least, most, total):
+                T.fill(each, 100)
+            for i, j in T.Parallel(4, 8):
+                least[i] = T.min(least[i], X[i, j] + 260)
+                T.reducer_update(most[i], X[i, j] - 135)
+                total[i] += X[i, j]
+            for each in (least, most, total):
+                T.finalize_reducer(each)
+            for i in T.Parallel(4):
+                total[i] = T.int32(total[i] + 0.5)
+                Y[0, i], Y[1, i], Y[2, i] = least[i], most[i], total[i]
+
+    x, y = small(rng, (4, 8), "int32"), np.zeros((3, 4), np.float32)
+    reduce(x, y)
+    assert_same(y, np.float32([[100] * 4, [100] * 4, 100 + x.sum(1)]))

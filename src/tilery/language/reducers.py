@@ -34,23 +34,36 @@ _OPERATORS = {
 class _Update:
     point: Point
     op: str
+    converts: bool = True  # whether the operand may be converted in place of the result
 
     def emit(self, value: object) -> None:
         """It counts once for each iteration of a parallel loop, and elsewhere once for each thread."""
         buffer = self.point.buffer
+        if isinstance(value, Scalar):
+            value = Scalar(self._within_range(value.expr))
         operand, indices = converted(value, buffer.dtype, "an update"), self.point.index_exprs()
         current("a reducer").emit(ir.Atomic(self.op, buffer, indices, operand, span=here()))
+
+    def _within_range(self, value: Expr) -> Expr:
+        """A wider integer that loses the comparison must not wrap into one that wins it."""
+        given, own = value.dtype, self.point.buffer.dtype
+        if given.is_integer and own.is_integer:
+            if self.op == "min" and given.max_value > own.max_value:
+                return build.call("min", value, build.const(own.max_value, given))
+            if self.op == "max" and given.min_value < own.min_value:
+                return build.call("max", value, build.const(own.min_value, given))
+        return value
 
     def operand_of(self, value: Expr) -> Expr | None:
         """The `x` for which `value` is `op(element, x)`."""
         match value:
-            case ir.Cast(inner):
+            case ir.Cast(inner) if self.converts:
                 return self.operand_of(inner)
             case ir.Call("sub", (a, b)) if self.op == "add":
                 return self.operand_of(ir.Call("add", (a, build.call("neg", b)), value.dtype))
             case ir.Call(op, (a, b)) if op == self.op:
                 for side, other in ((a, b), (b, a)):
-                    bare = side.value if isinstance(side, ir.Cast) else side
+                    bare = side.value if self.converts and isinstance(side, ir.Cast) else side
                     if bare == ir.BufferLoad(self.point.buffer, self.point.index_exprs()):
                         return other
                     if (part := self.operand_of(side)) is not None:
@@ -66,7 +79,8 @@ class Reducer(Array):
     def __setitem__(self, key: object, value: object) -> None:
         target = self[key]
         if isinstance(target, Scalar) and isinstance(value, Scalar):
-            update = _Update(point_of(target, "a reducer"), self.op)
+            point = point_of(target, "a reducer")
+            update = _Update(point, self.op, converts=not (self.is_finalized and _has_one_iteration(point)))
             operand = update.operand_of(value.expr)
             if operand is not None and not self._is_plain_store((operand, *update.point.index_exprs())):
                 return update.emit(Scalar(operand))
@@ -78,6 +92,12 @@ class Reducer(Array):
         return self.is_finalized and not (
             tracer.innermost(Kind.PARALLEL) or any(map(tracer.varies_by_thread, parts))
         )
+
+
+def _has_one_iteration(point: Point) -> bool:
+    """Whether each iteration of the parallel loops around it has an element to itself."""
+    loops = [block for block in current("a reducer").blocks if block.kind is Kind.PARALLEL]
+    return bool(loops) and all(var in point.index_exprs() for loop in loops for var in loop.counters)
 
 
 @builtin

@@ -57,6 +57,7 @@ class Block:
     kind: Kind
     opened_at: int
     span: Span | None
+    counters: tuple[Var, ...] = ()
     statements: list[Stmt] = field(default_factory=list)
     inserted: dict[int, list[Stmt]] = field(default_factory=dict)  # ahead of the statement at that position
     defined: list[Var | Buffer] = field(default_factory=list)
@@ -164,10 +165,10 @@ class Tracer:
                 f"run-time loops and branches nest more than {MAX_NESTING} deep here",
                 "join conditions with `and`, or look a value up in a buffer in place of a chain of `elif`",
             )
-        self.blocks.append(Block(kind, self.tick(), here()))
+        self.blocks.append(Block(kind, self.tick(), here(), tuple(variables)))
         if kind in _CONSTRUCTS:
             self.containers.open(_CONSTRUCTS[kind])
-        for var in variables:
+        for var in self.block.counters:
             self.define(var)
         return self.block
 
