@@ -70,6 +70,13 @@ CASES = {
         "",
         64,
     ),
+    "a swap of one byte and a write": (
+        "race",
+        "if (!t) atomicCAS(x + 1, 1, 5); if (t == 32) ((char *)(x + 1))[$] = 9; y[t] = 1;",
+        "1",
+        "0",
+        1,
+    ),
     "producer and consumer": (
         "race",
         'if (t >= 32) { s[t] = t; PTX("bar.arrive 1, 64;"); $ }'

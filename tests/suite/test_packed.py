@@ -161,3 +161,14 @@ def test_vectors_are_viewed_computed_on_and_reinterpreted(rng):
     total = np.r_[x[2:], 0, 0].reshape(32, 2) * 2 + h + [1, 2]
     np.testing.assert_array_equal(y, np.maximum(total[:, ::-1], np.arange(32)[:, None] - 16))
     assert_same(w, np.stack([h.view(np.uint32)[:, 0], x[:32].view(np.uint32) >> 24]))
+
+
+def test_the_last_half_of_an_odd_row_shares_a_word_with_whole_bytes(rng):
+    @tilery.jit
+    def narrow(X: T.Tensor((5, 13), T.int32), Q: T.Tensor((5, 13), T.uint4)):
+        with T.Kernel(1, threads=32):
+            T.copy(X, Q)
+
+    codes, q = rng.integers(0, 16, (5, 13), np.int32), np.zeros((5, 7), np.uint8)
+    narrow(codes, q)
+    assert_same(q, pack(codes))

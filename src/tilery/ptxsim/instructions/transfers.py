@@ -13,6 +13,7 @@ from tilery.ptxsim.faults import SimulationError
 from tilery.ptxsim.instructions.floats import FLOATS, on_bits
 from tilery.ptxsim.memory import Piece, locate
 from tilery.ptxsim.ordering import PROXIES
+from tilery.ptxsim.races import Places
 from tilery.ptxsim.regions import WINDOWS
 from tilery.ptxsim.scalars import F32, INTEGERS, U64, Array, Type
 
@@ -149,6 +150,20 @@ def _turns(addresses: Array) -> list[Array]:
     return [order[ranks == rank] for rank in range(ranks.max() + 1)]
 
 
+def _swapped_parts(piece: Piece, operands: list[Slot]) -> list[Piece]:
+    """A byte is updated by swapping its word. That does not disturb the others, so it races with none."""
+    expected, new = (piece.block.get(each)[piece.threads].astype(np.uint32) for each in operands)
+    differs = (expected ^ new).view(np.uint8).reshape(-1, 4) != 0
+    counts, parts = differs.sum(axis=1), []
+    for chosen, size_bytes in ((counts == 1, 1), (counts > 1, 4)):
+        if chosen.any():
+            shift = differs[chosen].argmax(axis=1) * (size_bytes == 1)
+            addresses = piece.addresses[chosen] + shift.astype(piece.addresses.dtype)
+            places = Places(piece.places.offsets[chosen] + shift, size_bytes)
+            parts.append(piece._replace(threads=piece.threads[chosen], addresses=addresses, places=places))
+    return parts
+
+
 def _atomic(form: Form) -> Step:
     space, instruction, scope = form.space("global", "shared"), form.instruction, _scope(form)
     semantics = form.take("relaxed", "acquire", "release", "acq_rel")
@@ -173,7 +188,9 @@ def _atomic(form: Form) -> Step:
         keys = _sync_keys(piece)
         if results:
             block.ordering.observe(piece.threads, keys, scope, acquires)
-        piece.record(np.ones((len(piece.threads), size_bytes), bool), scope)
+        is_swap = operation == "cas" and size_bytes == 4
+        for part in _swapped_parts(piece, sources) if is_swap else [piece]:
+            part.record(np.ones((len(part.threads), part.places.size_bytes), bool), scope)
         for turn, chosen in enumerate(_turns(piece.addresses)):
             threads, places = (
                 piece.threads[chosen],
