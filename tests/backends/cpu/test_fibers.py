@@ -156,3 +156,19 @@ def test_a_kernel_that_never_waits_has_no_fibers(rng):
     a, kernel = small(rng, 64), on_cpu(copy, out_idx=[1])
     assert_same(kernel(a), np.roll(a, 32))
     assert "fibers" not in kernel.kernel_source + kernel.host_source
+
+
+def test_a_view_at_a_loaded_address_or_of_a_loaded_size_outlasts_a_wait(rng):
+    @T.prim_func
+    def add(Rows: T.Tensor(3, T.ptr), Sizes: T.Tensor(3, T.int32), Out: T.Tensor((3, 8), T.float32)):
+        with T.Kernel(3, threads=32) as block:
+            for step in T.serial(3):
+                size = Sizes[(block + step) % 3]
+                row = T.make_tensor(Rows[(block + step) % 3], (size,), T.float32)
+                T.sync_grid()
+                for i in T.Parallel(8):
+                    Out[block, i] += row[i] * size
+
+    rows, sizes, out = small(rng, (3, 8)), np.int32([5, 8, 0]), np.zeros((3, 8), np.float32)
+    on_cpu(add)(np.int64([row.ctypes.data for row in rows]), sizes, out)
+    assert_same(out, np.float32([sizes @ (rows * (np.arange(8) < sizes[:, None]))] * 3))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby
 from typing import Any
@@ -125,15 +125,14 @@ class Resumable:
                 guarded.append(node)
                 inner.update(defined_vars(node))
                 for var in wanted.intersection(defined_vars(node)):
-                    if isinstance(var.type, PointerType):
-                        raise CompileError(
-                            "on the CPU, a pointer that was loaded from memory cannot be kept across a wait",
-                            hint="make the view again after the wait",
-                            span=node.span,
-                        )
-                    saved[var] = BufferLoad(home := self._home(var), ())
-                    guarded.append(BufferStore(home, (), var, span=node.span))
-        return (*ahead, *([If(self._is_running, tuple(guarded), span=guarded[0].span)] if guarded else ()))
+                    value = _address(node) if isinstance(var.type, PointerType) else var
+                    kept = BufferLoad(home := self._home(var), ())
+                    saved[var] = kept if value is var else Call("reinterpret", (kept,), var.type)
+                    guarded.append(BufferStore(home, (), value, span=node.span))
+        if not guarded:
+            return tuple(ahead)
+        running = If(self._is_running, tuple(guarded), span=guarded[0].span)
+        return (*ahead, running, *_views_again(guarded, inner, saved))
 
     def _waiting(self, node: Stmt) -> Body:
         first = self._places + 1
@@ -171,6 +170,27 @@ class Resumable:
         # A loop that does more than wait is no deadlock, but it lets other blocks run all the same.
         is_busy = (self._table.store(0, state.MOVED, 1),) * bool(build.as_int(operand))
         return (If(self._is_running, stop, (*go_on, *is_busy), span=node.span),)
+
+
+def _address(node: Stmt) -> Expr:
+    """The number that a pointer is made of."""
+    match node:
+        case Bind(_, Call("reinterpret", (number,))) if not isinstance(number.ty, PointerType):
+            return number
+    raise CompileError(
+        "on the CPU, this pointer cannot be kept across a wait",
+        hint="take it again after the wait",
+        span=node.span,
+    )
+
+
+def _views_again(body: Sequence[Stmt], inner: set[Var], saved: dict[Var, Expr]) -> Body:
+    """The views of `body`, for what follows it. Their `inner` addresses and sizes get new names."""
+    views = tuple(node for node in body if isinstance(node, DeclBuffer))
+    names = {var: replace(var) for var in free_vars(views) if var in inner}
+    binds = tuple(Bind(name, saved[var]) for var, name in names.items())
+    saved |= names
+    return (*binds, *substitute(views, names))
 
 
 def _with_stable_headers(body: Body) -> Iterator[Stmt]:
