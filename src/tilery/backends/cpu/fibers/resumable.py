@@ -125,9 +125,10 @@ class Resumable:
                 guarded.append(node)
                 inner.update(defined_vars(node))
                 for var in wanted.intersection(defined_vars(node)):
-                    value = _address(node) if isinstance(var.type, PointerType) else var
-                    kept = BufferLoad(home := self._home(var), ())
-                    saved[var] = kept if value is var else Call("reinterpret", (kept,), var.type)
+                    value: Expr = var
+                    saved[var] = BufferLoad(home := self._home(var), ())
+                    if isinstance(var.type, PointerType):
+                        value, saved[var] = _address(node), Call("reinterpret", (saved[var],), var.type)
                     guarded.append(BufferStore(home, (), value, span=node.span))
         if not guarded:
             return tuple(ahead)
