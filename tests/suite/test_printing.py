@@ -22,6 +22,16 @@ def printed(target, capfd):
     return run
 
 
+def test_a_vector_prints_its_lanes(printed):
+    @T.prim_func
+    def show(X: T.Tensor(1, T.int32x2)):
+        with T.Kernel(1, threads=1):
+            T.print(X)
+            T.print(X[0] * 2, "twice")
+
+    assert printed(show, np.int32([[3, -4]])) == ["[block 0] X[0] = 3, -4", "[block 0] twice: 6, -8"]
+
+
 def test_scalars_of_every_dtype(printed):
     values = {
         "bool": (True, "True"),

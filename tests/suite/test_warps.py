@@ -208,3 +208,18 @@ def test_warp_operations_in_a_thread_level_kernel(rng):
     sums = np.bincount(WARP, x)[WARP]
     expected = [x[THREAD ^ 5], sums, bits(x % 2 == 1, x > 2) * (x > 2), x[THREAD ^ 3]]
     assert_same(tilery.compile(kernel, out_idx=[1])(x), np.uint32(expected))
+
+
+def test_vectors_are_shuffled_summed_and_matched(rng):
+    @tilery.jit
+    def trade(X: T.Tensor(32, T.float16x2), Y: T.Tensor((2, 32), T.float16x2), Alike: T.Tensor(32, T.int32)):
+        with T.Kernel(1, threads=32):
+            t = T.get_thread_binding()
+            Y[0, t] = T.shfl_xor(X[t] if X[t] > 1 and t >= 0 else 0, 5)
+            Y[1, t] = T.warp_reduce_sum(X[t])
+            Alike[t] = T.popcount(T.match_any_sync(X[t]))
+
+    x = rng.integers(0, 3, (32, 2)).astype(np.float16)
+    trade(x, y := np.zeros((2, 32, 2), np.float16), alike := np.zeros(32, np.int32))
+    assert_same(y, np.float16([(x * (x > 1))[np.arange(32) ^ 5], [x.sum(0)] * 32]))
+    assert alike.tolist() == (x[:, None] == x).all(2).sum(1).tolist()

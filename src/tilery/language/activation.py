@@ -250,7 +250,7 @@ class Activation:
         return functions.Or(left, self._conditionally(right)) if is_run_time(left) else left or right()
 
     def negate(self, value: Any) -> Any:
-        return functions.Not(value) if run_time_condition(value) is not None else not value
+        return functions.Not(value) if run_time_condition(value, by_lane=True) is not None else not value
 
     def is_in(self, value: Any, collection: Any) -> Any:
         return contains(collection, value)
@@ -270,7 +270,7 @@ class Activation:
         return self.both(result, lambda: self.chain(right, *others)) if others else result
 
     def choose(self, condition: Any, if_true: _Deferred, if_false: _Deferred) -> Any:
-        if run_time_condition(condition) is None:
+        if run_time_condition(condition, by_lane=True) is None:
             return if_true() if condition else if_false()
         return functions.if_then_else(condition, self._conditionally(if_true), self._conditionally(if_false))
 

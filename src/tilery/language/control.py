@@ -17,7 +17,7 @@ from tilery.language.scalars import Scalar, is_run_time
 from tilery.language.tracer import Block, Kind, Tracer
 
 
-def run_time_condition(value: object) -> Expr | None:
+def run_time_condition(value: object, *, by_lane: bool = False) -> Expr | None:
     """None for a condition that Python can decide."""
     # Any other buffer may be an optional argument that is tested for being there.
     if isinstance(value, Slice) or (isinstance(value, Array) and not build.whole(value.buffer).axes):
@@ -25,7 +25,9 @@ def run_time_condition(value: object) -> Expr | None:
             f"{describe(value)} is not a condition",
             "test an element, as in `if flag[0]:`; to see whether a buffer was given, write `is not None`",
         )
-    return promotion.truth(value.expr) if isinstance(value, Scalar) and is_run_time(value) else None
+    if isinstance(value, Scalar) and is_run_time(value):
+        return promotion.truth(value.expr, by_lane=by_lane)
+    return None
 
 
 class StaticBranch:

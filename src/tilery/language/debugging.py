@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from tilery.ir import Assert, Print
+from tilery.ir import Assert, Expr, Print
 from tilery.language import promotion
 from tilery.language.buffers import Array, Slice
 from tilery.language.diagnostics import builtin, here, mistake
+from tilery.language.functions import extract_lane
 from tilery.language.regions import elements, region_of
-from tilery.language.scalars import expression, operand
+from tilery.language.scalars import Scalar, expression, operand
 from tilery.language.tracer import current
 
 
@@ -34,9 +35,16 @@ def print_(obj: object = None, msg: object = "") -> None:
         return
     label = f"{msg}: " if str(msg) else ""
     if not isinstance(obj, Array | Slice):
-        tracer.emit(Print((label, ""), (expression(obj, "the value of T.print"),), span=here()))
+        tracer.emit(_line((label,), (), expression(obj, "the value of T.print")))
         return
     for (point,) in elements(tracer, region_of(obj, "the buffer of T.print"), is_shared=False):
         name, rank = point.buffer.name, len(point.indices)
         texts = (f"{label}{name}[", *[", "] * (rank - 1), "] = ") if rank else (f"{label}{name} = ",)
-        tracer.emit(Print((*texts, ""), (*point.index_exprs(), point.load().expr), span=here()))
+        tracer.emit(_line(texts, point.index_exprs(), point.load().expr))
+
+
+def _line(texts: tuple[str, ...], indices: tuple[Expr, ...], value: Expr) -> Print:
+    """It ends in `value`, or in the lanes of a vector."""
+    count = value.dtype.lanes
+    lanes = [extract_lane(Scalar(value), lane).expr for lane in range(count)] if count > 1 else [value]
+    return Print((*texts, *[", "] * (count - 1), ""), (*indices, *lanes), span=here())

@@ -176,7 +176,9 @@ def clamp(
 
 
 def _connect(op: str, values: tuple[object, ...]) -> Scalar:
-    return Scalar(_joined(op, [promotion.truth(each) for each in _operands(op.capitalize(), *values)]))
+    truths = [promotion.truth(each, by_lane=True) for each in _operands(op.capitalize(), *values)]
+    dtype = promotion.promoted(truths)
+    return Scalar(_joined(op, [promotion.convert(each, dtype) for each in truths]))
 
 
 @builtin
@@ -191,7 +193,7 @@ def Or(a: object, *others: object) -> Scalar:
 
 @builtin
 def Not(a: object) -> Scalar:
-    return Scalar(build.call("not", promotion.truth(*_operands("Not", a))))
+    return Scalar(build.call("not", promotion.truth(*_operands("Not", a), by_lane=True)))
 
 
 @builtin

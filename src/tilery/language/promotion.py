@@ -122,16 +122,21 @@ def power(base: Operand, exponent: Operand) -> Expr:
     return operate_on_floats("pow", base, exponent)
 
 
-def truth(value: Operand) -> Expr:
+def truth(value: Operand, *, by_lane: bool = False) -> Expr:
     """Whether a number is not zero."""
     expr = typed(value)
+    if expr.dtype.lanes > 1 and not by_lane:
+        raise mistake(
+            f"a {expr.dtype} is not one condition",
+            "take a lane with T.extract_lane, or choose lane by lane with T.if_then_else",
+        )
     return expr if expr.dtype.kind == "bool" else build.call("ne", expr, 0)
 
 
 def select(condition: Operand, if_true: Operand, if_false: Operand) -> Expr:
     dtype = promoted((if_true, if_false))
     dtype = dtype.with_lanes(max(dtype.lanes, dtype_of(condition).lanes))
-    return build.select(truth(condition), convert(if_true, dtype), convert(if_false, dtype))
+    return build.select(truth(condition, by_lane=True), convert(if_true, dtype), convert(if_false, dtype))
 
 
 def signed_difference(a: Expr, b: Expr) -> Expr:

@@ -279,6 +279,10 @@ def integer(value: object, role: str) -> Expr:
             f"{role} must be an integer, but is {describe(value)}",
             "divide with // or T.ceildiv instead of /, or convert with T.cast(x, T.int32)",
         )
+    if expr.dtype.lanes > 1:
+        raise mistake(
+            f"{role} must be one integer, but is {describe(value)}", "take a lane with T.extract_lane"
+        )
     return build.cast(expr, dtypes.int32) if expr.dtype.kind == "bool" else expr
 
 

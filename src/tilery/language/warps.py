@@ -139,8 +139,11 @@ def all_sync(predicate: object, mask: object = None) -> Scalar:
 
 def _match(what: str, value: object, mask: Expr) -> Any:
     sent = expression(value, f"the value of {what}")
-    if sent.dtype.is_float:
-        sent = ir.Call("reinterpret", (sent,), DType(f"uint{sent.dtype.bits}"))
+    bits = sent.dtype.bits * sent.dtype.lanes
+    if bits > 64:
+        raise mistake(f"{what} compares up to 64 bits, not a {sent.dtype}", "match its lanes one by one")
+    if sent.dtype.is_float or sent.dtype.lanes > 1:
+        sent = ir.Call("reinterpret", (sent,), DType(f"uint{bits}"))
     word = build.cast(sent, dtypes.uint64 if sent.dtype.bits == 64 else dtypes.uint32)
     return _across(what, "warp_match", dtypes.uint32, mask, word)
 
@@ -180,7 +183,8 @@ def _reducing(kind: str, combine: Callable[[Any, Any], Any]) -> Callable[[object
         if kind.startswith("bit") and given.dtype.is_float:
             raise mistake(f"{what} takes integers, not {given.dtype}", "convert it with T.reinterpret")
         is_narrow = given.dtype.is_float and given.dtype.bits < 32
-        total = named("partial", build.cast(given, dtypes.float32) if is_narrow else given)
+        wide = dtypes.float32.with_lanes(given.dtype.lanes) if is_narrow else given.dtype
+        total = named("partial", build.cast(given, wide))
         # A thread-level kernel's block has no size until its function ends.
         is_whole = not tracer.scopes and math.prod(launch.threads) % WARP_SIZE == 0
         if is_whole and tracer.block.kind is Kind.KERNEL:

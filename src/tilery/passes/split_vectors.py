@@ -147,6 +147,9 @@ def _call(node: Call, args: list[list[Expr]]) -> list[Expr]:
             return [args[0][int(position)]]
         case Call("reinterpret"):
             return _regrouped(args[0], node.dtype.element)
+        case Call("warp_index" | "warp_xor" | "warp_up" | "warp_down" as op):
+            (mask,), lanes, (distance,), (width,) = args
+            return [Call(op, (mask, each, distance, width), each.dtype, span=node.span) for each in lanes]
         case Call(op) if INTRINSICS[op].result is not Result.GIVEN:
             return [Call(op, each, node.dtype.element, span=node.span) for each in zip(*args, strict=True)]
     raise CompileError(f"{node.op} of a vector is not supported", hint=_BY_LANE)
