@@ -254,3 +254,16 @@ def test_a_pipelined_product_of_cleared_tiles_takes_just_the_steps_that_it_is_gi
         a[count:] = np.nan  # A step too many would show.
         x = a.astype(np.float32)
         assert_same(product(a, rows, count), np.einsum("sik,sjk->ij", x[rows[:count]], x[:count]))
+
+
+def test_a_parallel_range_of_unsigned_bounds_may_be_empty():
+    @tilery.jit
+    def mark(Marks: T.Tensor(6, T.int32), start: T.uint32, stop: T.uint32):
+        with T.Kernel(1, threads=32):
+            for i in T.parallel(start, stop):
+                Marks[i] += 1
+
+    marks = np.zeros(6, np.int32)
+    for start, stop in ((1, 4), (3, 2)):
+        mark(marks, start, stop)
+    assert marks.tolist() == [0, 1, 1, 1, 0, 0]

@@ -288,7 +288,8 @@ def parallel(start: object, stop: object = None, *, annotations: object = None) 
     bounds = _serial("T.parallel", start, stop, None, LoopKind.SERIAL)
     if as_int(bounds.start) == 0:
         return ParallelLoop(bounds.name, [bounds.stop])
-    return _OffsetParallel(bounds.name, [bounds.stop - bounds.start], bounds.start)
+    count = promotion.signed_difference(bounds.stop.expr, bounds.start.expr)
+    return _OffsetParallel(bounds.name, [Scalar(count)], bounds.start)
 
 
 @builtin
