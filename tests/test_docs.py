@@ -2,13 +2,14 @@
 
 import importlib.util
 import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-from support.toolchains import require
+from support.toolchains import require, require_module
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
@@ -31,6 +32,17 @@ def test_python_blocks_run(page, tmp_path):
     script.write_text(python_in(page), encoding="utf-8")
     done = subprocess.run([sys.executable, script], cwd=tmp_path, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr
+
+
+def test_the_tutorials_gpu_commands_need_no_gpu(tmp_path):
+    require_module("cuda")
+    page = ROOT / "docs/first-kernel.md"
+    (tmp_path / "kernels.py").write_text(python_in(page).partition("def reference")[0], encoding="utf-8")
+    show, check = re.findall(r"^tilery (?:show|check) .*", page.read_text(encoding="utf-8"), re.MULTILINE)
+    for line, expected in [(show, "__global__"), (check, "softmax on cuda-sim")]:
+        command = [sys.executable, "-m", *shlex.split(line, comments=True)]
+        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=300)
+        assert done.returncode == 0 and expected in done.stdout, done.stderr
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
