@@ -1,3 +1,4 @@
+import contextvars
 import math
 
 import ml_dtypes
@@ -111,6 +112,13 @@ def test_rows_are_normalised_with_numpys_nan(target, rng):
     assert_close(ops.softmax(x), softmax(x.astype(np.float64)))
 
 
+def test_layer_norm_keeps_a_spread_that_is_tiny_beside_the_mean(target, rng):
+    x = random(rng, 3, 1031) * np.float32([[0], [0.01], [1]]) + np.float32(1234.567)
+    (exact,) = wide(x)
+    expected = (exact - exact.mean(-1, keepdims=True)) / np.sqrt(exact.var(-1, keepdims=True) + 1e-5)
+    assert_close(ops.layer_norm(x, np.ones_like(x[0]), np.zeros_like(x[0])), expected)
+
+
 @pytest.mark.parametrize("dtype, causal", [(np.float32, True), (np.float16, False)])
 def test_attention_reads_slices_of_a_cache_with_one_kernel(target, rng, dtype, causal):
     k, v = random(rng, 1, 2, 280, 24, dtype=dtype), random(rng, 1, 2, 280, 16, dtype=dtype)
@@ -181,6 +189,13 @@ def test_quantized_linear_multiplies_by_the_rounded_weights(target, rng, bits, d
             group[:] = np.rint(group / step) * step
         expected = seen.astype(np.float64) @ packed.dequantize().T + bias
         assert_close(ops.quantized_linear(x, packed, bias, int8_activations=rounds_x), expected, dtype)
+
+
+@pytest.mark.parametrize("target", ["opencl"], indirect=True)
+def test_a_weight_on_a_device_chooses_the_target_if_nothing_else_does(target, rng):
+    packed, x = ops.quantize(random(rng, 5, 32), target=target), random(rng, 2, 32)
+    y = contextvars.Context().run(ops.linear, x, packed)
+    assert_close(y, x.astype(np.float64) @ packed.dequantize().T)
 
 
 @pytest.mark.parametrize("isa", ["avx512vnni", "avx2", "sse2"])

@@ -108,8 +108,9 @@ def quantized_linear(
         )
     n, k = weight.shape
     shape, dtype, bias_dtype = _check_layer("quantized_linear", x, n, k, bias, activation)
+    spec = resolve(target, x if isinstance(weight.words, np.ndarray) else weight.words)
     kernel = kernel_for(
-        quantized.quantized_linear, resolve(target, x), dtype, bias_dtype, n, k,
+        quantized.quantized_linear, spec, dtype, bias_dtype, n, k,
         weight.bits, weight.group_size, bool(int8_activations), activation,
     )  # fmt: skip
     operands = as_matrix(x, shape), weight.words, weight.scales

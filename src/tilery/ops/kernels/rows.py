@@ -37,15 +37,22 @@ def layer_norm(machine, dtype, weight_dtype, bias_dtype, n):
     ):
         for i in range(m):
             total = T.alloc_var(T.float32, 0)
+            excess = T.alloc_var(T.float32, 0)
             squares = T.alloc_var(T.float32, 0)
             for j in range(n):
                 total += T.float32(x[i, j])
             mean = total / n
             for j in range(n):
-                squares += (T.float32(x[i, j]) - mean) * (T.float32(x[i, j]) - mean)
+                excess += T.float32(x[i, j]) - mean
+            # What rounding left out of the mean, which counts where the row's spread is tiny beside it.
+            error = excess / n
+            for j in range(n):
+                centred = T.float32(x[i, j]) - mean - error
+                squares += centred * centred
             scale = T.rsqrt(squares / n + eps)
             for j in range(n):
-                y[i, j] = (T.float32(x[i, j]) - mean) * scale * T.float32(weight[j]) + T.float32(bias[j])
+                centred = T.float32(x[i, j]) - mean - error
+                y[i, j] = centred * scale * T.float32(weight[j]) + T.float32(bias[j])
 
     return layer_norm
 
