@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from itertools import dropwhile
 from typing import NamedTuple
 
 from tilery.arith import simplify
@@ -89,9 +90,8 @@ class Liveness:
                 if isinstance(load, BufferLoad) and id(load) not in steering:
                     self._stores_of[id(load)].append(store)
         self._order = {var: place for place, node in enumerate(walk(func)) for var in defined_vars(node)}
-        self._views = {
-            node.buffer: place for place, node in enumerate(walk(func)) if isinstance(node, DeclBuffer)
-        }
+        from_first_product = dropwhile(lambda node: not isinstance(node, Gemm), walk(func))
+        self._late_views = {node.buffer for node in from_first_product if isinstance(node, DeclBuffer)}
 
     def limits(self, region: Region) -> Limits:
         sinks = self._sinks_of(region)
@@ -130,8 +130,8 @@ class Liveness:
             return all(self._order.get(var, -1) < self._order[tile.data] for var in free_vars(start))
 
         def settled(sink: _Sink) -> _Sink:
-            # A view that is made later has no place yet, and may have another size at each store.
-            exists = self._views.get(sink.buffer, -1) < self._order[tile.data]
+            # A view may not be made yet, or have another address or size at each store.
+            exists = sink.buffer not in self._late_views and all(map(is_settled, free_vars(sink.buffer)))
             return sink._replace(
                 origin=tuple(at if exists and is_settled(at) else None for at in sink.origin)
             )
