@@ -24,6 +24,10 @@ def softmax(machine, dtype):
     return softmax
 
 
+def _median(a, b, c):
+    return T.max(T.min(a, b), T.min(T.max(a, b), c))
+
+
 def layer_norm(machine, dtype, weight_dtype, bias_dtype, n):
     m = T.dynamic("rows")
 
@@ -37,21 +41,18 @@ def layer_norm(machine, dtype, weight_dtype, bias_dtype, n):
     ):
         for i in range(m):
             total = T.alloc_var(T.float32, 0)
-            excess = T.alloc_var(T.float32, 0)
             squares = T.alloc_var(T.float32, 0)
+            # Sums start from a typical element, so that a spread which is tiny beside the mean survives them.
+            typical = _median(*(T.float32(x[i, at]) for at in (0, n // 2, n - 1)))
             for j in range(n):
-                total += T.float32(x[i, j])
+                total += T.float32(x[i, j]) - typical
             mean = total / n
             for j in range(n):
-                excess += T.float32(x[i, j]) - mean
-            # What rounding left out of the mean, which counts where the row's spread is tiny beside it.
-            error = excess / n
-            for j in range(n):
-                centred = T.float32(x[i, j]) - mean - error
+                centred = T.float32(x[i, j]) - typical - mean
                 squares += centred * centred
             scale = T.rsqrt(squares / n + eps)
             for j in range(n):
-                centred = T.float32(x[i, j]) - mean - error
+                centred = T.float32(x[i, j]) - typical - mean
                 y[i, j] = centred * scale * T.float32(weight[j]) + T.float32(bias[j])
 
     return layer_norm
