@@ -68,7 +68,7 @@ def test_a_product_reads_and_fills_views_that_are_made_after_its_tiles(rng):
                 source = T.reshape(A, (48, 16))
                 T.copy(source[step * 16, 0], a)
                 T.gemm(a, a, c)
-                rows = Rows[step]
+                rows = T.clamp(Rows[step], 0, 48)  # WGSL needs a size that it can bound.
                 T.copy(c, T.Tensor((rows, 16), T.float32, Out.data)[0, 0])
 
     a, out = small(rng, (3, 16, 16), "float16"), np.zeros((48, 16), np.float32)
