@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilery import dtypes
-from tilery.dtypes import DType
+from tilery.dtypes import DType, is_narrow_float
 
 Array = NDArray[Any]
 
@@ -27,7 +27,7 @@ def convert(value: Array, dtype: DType) -> Array:
         return value
     source = DType(value.dtype)
     with np.errstate(all="ignore"):
-        if source.is_float and source.bits < 32:
+        if is_narrow_float(source):
             value = value.astype(np.float32)
         elif source.bits < 8:
             value = value.astype(np.int8)
@@ -35,7 +35,7 @@ def convert(value: Array, dtype: DType) -> Array:
             return np.asarray(value != 0)
         if dtype.is_integer and source.is_float:
             return _saturate(value.astype(np.float64), dtype)
-        if dtype.is_float and dtype.bits < 32:
+        if is_narrow_float(dtype):
             if value.dtype != np.float32:
                 value = _round_to_odd(value.astype(np.float64))
             if dtype.bits == 4:  # It has no NaN, for which NVIDIA's instruction gives the largest value.
@@ -149,7 +149,7 @@ def apply(op: str, args: list[Array], dtype: DType) -> Array:
         if op in _TRANSCENDENTAL:
             return convert(_TRANSCENDENTAL[op](*(convert(arg, dtypes.float64) for arg in args)), dtype)
         source = DType(args[0].dtype)
-        if source.is_float and source.bits < 32:
+        if is_narrow_float(source):
             args = [arg.astype(np.float32) for arg in args]
         elif source.bits < 8:
             args = [arg.astype(np.int8) for arg in args]

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tilery import dtypes, ir
-from tilery.dtypes import DType
+from tilery.dtypes import DType, is_narrow_float
 from tilery.ir import Expr, build
 from tilery.ir.warps import WARP_SIZE
 from tilery.language import functions, promotion
@@ -182,7 +182,7 @@ def _reducing(kind: str, combine: Callable[[Any, Any], Any]) -> Callable[[object
         given = expression(value, f"the value of {what}")
         if kind.startswith("bit") and given.dtype.is_float:
             raise mistake(f"{what} takes integers, not {given.dtype}", "convert it with T.reinterpret")
-        is_narrow = given.dtype.is_float and given.dtype.bits < 32
+        is_narrow = is_narrow_float(given.dtype)
         wide = dtypes.float32.with_lanes(given.dtype.lanes) if is_narrow else given.dtype
         total = named("partial", build.cast(given, wide))
         # A thread-level kernel's block has no size until its function ends.

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from tilery import dtypes
+from tilery.dtypes import is_narrow_float
 from tilery.ir import Expr, Launch, Node, Parallel, PrimFunc, Print, Stmt, Var, build
 from tilery.ir.effects import prints
 from tilery.ir.traversal import map_children
@@ -44,7 +45,7 @@ def _labelled(node: Node, launch: Launch, variance: Variance, iteration: tuple[V
         pieces += (", thread ", *_coordinates(launch.thread_vars[:rank]))
     pieces += ("] ", node.texts[0])
     for value, text in zip(node.values, node.texts[1:], strict=True):
-        is_narrow = value.dtype.is_float and value.dtype.bits < 32
+        is_narrow = is_narrow_float(value.dtype)
         pieces += (build.cast(value, dtypes.float32) if is_narrow else value, text)
     return _joined(node, pieces)
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from tilery import dtypes
-from tilery.dtypes import DType
+from tilery.dtypes import DType, is_narrow_float
 from tilery.errors import CompileError, Span
 from tilery.ir import (
     Allocate,
@@ -44,7 +44,7 @@ _ZERO = build.index(0)
 
 
 def accumulator_type(dtype: DType) -> DType:
-    return dtypes.float32 if dtype.is_float and dtype.bits < 32 else dtype
+    return dtypes.float32 if is_narrow_float(dtype) else dtype
 
 
 def name_of(op: ElementOp | Gemm) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from tilery import dtypes
-from tilery.dtypes import DType
+from tilery.dtypes import DType, is_narrow_float
 from tilery.ir.intrinsics import INTRINSICS, Result
 
 _ANY = {
@@ -101,7 +101,7 @@ def combined(op: str, dtype: DType, a: str, b: str) -> str:
     """The value that an atomic `op` leaves, from the texts of two values of the helper's type."""
     if op == "exchange":
         return b
-    if dtype.is_float and dtype.bits < 32:
+    if is_narrow_float(dtype):
         wide = combined(op, dtypes.float32, f"@to_float32({a})", f"@to_float32({b})")
         return f"@to_{dtype}<float32>({wide})"
     if op == "add" and dtype.kind == "int":

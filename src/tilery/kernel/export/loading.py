@@ -105,9 +105,8 @@ def _artifact(fields: Manifest, files: dict[str, bytes], cpu: CpuModel | None) -
     if options.target.is_gpu:
         plan = plans.from_text(files[plans.NAME].decode())
     else:  # The library runs its own plan, so this one only checks arguments.
-        plan = split_host(run_passes(func, shared_passes(options) + target_passes(options)), options.out_idx)[
-            0
-        ]
+        lowered = run_passes(func, shared_passes(options) + target_passes(options))
+        plan, _ = split_host(lowered, options.out_idx)
     return Artifact(
         func=func,
         options=options,
